@@ -15,8 +15,8 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from fewpatch.files import atomic
-from fewpatch.patches.load import load
+from fewpatch.patches.loading import load
+from fewpatch.storage.files import atomic
 
 GLASS = -1
 GLASS_LEVEL = 244

@@ -144,7 +144,7 @@ def main() -> None:
     for precision in ("auto", "float32"):
         name = f"fewpatch-{precision}"
         command = ["-m", "fewpatch", "predict", "model.safetensors", "slides", "-o", name, "--device", "cpu"]
-        timed("warm-up", [sys.executable, "-c", "import fewpatch.heatmaps.predict"], folder)
+        timed("warm-up", [sys.executable, "-c", "import fewpatch.commands.predict"], folder)
         cost = timed(name, [sys.executable, *command, "--precision", precision], folder)
         found[precision] = probabilities(folder / name / "mosaic" / "tiles.csv")
         runs.append(Run(name, len(found[precision]), *cost))

@@ -28,11 +28,11 @@ from peers import timed
 from PIL import Image
 
 import fewpatch
-from fewpatch.model.devices import pick_device
+from fewpatch.inference.devices import pick_device
+from fewpatch.inference.projection import SpaceSettings
+from fewpatch.inference.runtime import choose_runtime
 from fewpatch.model.pixels import to_unit
-from fewpatch.model.runtime import choose_runtime
-from fewpatch.model.space import SpaceSettings
-from fewpatch.patches.slide_patches import tile_slide
+from fewpatch.patches.sources.slides import tile_slide
 
 SMALL, LARGE = 400, 4000
 HUGE_SLIDE_PX = 100_000

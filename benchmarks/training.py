@@ -16,12 +16,12 @@ import torch
 import torchvision
 from torchvision import transforms
 
-from fewpatch.model.devices import has_bf16, pick_device
-from fewpatch.patches.load import load
-from fewpatch.training.feed import Feed
+from fewpatch.inference.devices import has_bf16, pick_device
+from fewpatch.patches.loading import load
+from fewpatch.training.finetune.batches import Feed
+from fewpatch.training.finetune.step import COMPILE_FROM_IMAGES, Step
 from fewpatch.training.recipe import load_recipe
 from fewpatch.training.start import new_model, resolve_objective, start_of
-from fewpatch.training.step import COMPILE_FROM_IMAGES, Step
 
 
 def stock(folder, side, batch, device, tuned=False):

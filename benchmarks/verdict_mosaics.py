@@ -15,15 +15,15 @@ import numpy as np
 import pandas as pd
 from mosaic import GLASS, disc, write_mosaic
 
-from fewpatch.files import write_csv
-from fewpatch.heatmaps.predict import predict
-from fewpatch.heatmaps.verdict import verdict_predict, verdict_train
-from fewpatch.heatmaps.verdict_labels import choose_lesion
-from fewpatch.heatmaps.verdict_model import wilson_interval
-from fewpatch.patches.load import load
+from fewpatch.commands.predict import predict
+from fewpatch.commands.train import train
+from fewpatch.commands.verdict import verdict_predict, verdict_train
+from fewpatch.maps.verdict.labels import choose_lesion
+from fewpatch.maps.verdict.model import wilson_interval
+from fewpatch.patches.loading import load
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.patches.splits import draw_labels
-from fewpatch.training.train import train
+from fewpatch.storage.files import write_csv
 
 NOTICE = "Mosaics of real patches with planted lesions, not patients' slides."
 SMALLEST_LESION, LARGEST_LESION_SHARE = 3, 0.25

@@ -22,11 +22,11 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from fewpatch.model.embeddings import embed
+from fewpatch.inference.features import embed
+from fewpatch.inference.projection import SpaceSettings
 from fewpatch.model.encoder import EncoderSettings, new_encoder
-from fewpatch.model.space import SpaceSettings
-from fewpatch.patches.load import load
-from fewpatch.patches.slide_patches import SlideOptions
+from fewpatch.patches.loading import load
+from fewpatch.patches.sources.slides import SlideOptions
 from fewpatch.retrieval.pool import pool_space
 from fewpatch.retrieval.search import best
 from fewpatch.training.recipe import load_recipe

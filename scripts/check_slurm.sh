@@ -75,7 +75,7 @@ EOF
 node_is_idle() { [[ $(sinfo --noheader --format=%t 2> /dev/null) == idle ]]; }
 
 make_data() {
-    FEWPATCH_CACHE=$state/cache-data PYTHONPATH=$project/tests "$python" - <<'EOF'
+    FEWPATCH_CACHE=$state/cache-data PYTHONPATH=$project/tests/support "$python" - <<'EOF'
 from pathlib import Path
 
 import made_slides

@@ -18,57 +18,56 @@ _HOMES = {
     "Model": "model.model",
     "PatchSet": "patches.patchset",
     "Slide": "slides.slide",
-    "SlideOptions": "patches.slide_patches",
-    "classify": "model.classify",
-    "compare": "experiments.compare",
-    "demo": "experiments.demo",
-    "embed": "retrieval.embed",
-    "evaluate": "experiments.evaluate",
-    "export": "model.export",
-    "fetch": "patches.fetch",
-    "inspect": "experiments.inspect",
-    "load": "patches.load",
+    "SlideOptions": "patches.sources.slides",
+    "classify": "inference.classify",
+    "compare": "commands.compare",
+    "demo": "commands.demo",
+    "embed": "commands.embed",
+    "evaluate": "commands.evaluate",
+    "export": "commands.export",
+    "fetch": "commands.fetch",
+    "inspect": "commands.inspect",
+    "load": "patches.loading",
     "load_model": "model.model",
     "load_recipe": "training.recipe",
-    "manage_cache": "cache",
-    "predict": "heatmaps.predict",
-    "pretrain": "training.pretrain",
-    "search": "retrieval.search",
-    "suggest": "retrieval.suggest",
-    "train": "training.train",
-    "verdict_predict": "heatmaps.verdict",
-    "verdict_train": "heatmaps.verdict",
-    "view": "viewer.view",
+    "manage_cache": "commands.cache",
+    "predict": "commands.predict",
+    "pretrain": "commands.pretrain",
+    "search": "commands.search",
+    "suggest": "commands.suggest",
+    "train": "commands.train",
+    "verdict_predict": "commands.verdict",
+    "verdict_train": "commands.verdict",
+    "view": "commands.view",
 }
 
 if TYPE_CHECKING:
-    from fewpatch.cache import manage_cache as manage_cache
+    from fewpatch.commands.cache import manage_cache as manage_cache
+    from fewpatch.commands.compare import compare as compare
+    from fewpatch.commands.demo import demo as demo
+    from fewpatch.commands.embed import embed as embed
+    from fewpatch.commands.evaluate import evaluate as evaluate
+    from fewpatch.commands.export import export as export
+    from fewpatch.commands.inspect import inspect as inspect
+    from fewpatch.commands.predict import predict as predict
+    from fewpatch.commands.pretrain import pretrain as pretrain
+    from fewpatch.commands.search import search as search
+    from fewpatch.commands.suggest import suggest as suggest
+    from fewpatch.commands.train import train as train
+    from fewpatch.commands.verdict import verdict_predict as verdict_predict
+    from fewpatch.commands.verdict import verdict_train as verdict_train
+    from fewpatch.commands.view import view as view
     from fewpatch.errors import FewpatchError as FewpatchError
     from fewpatch.errors import InputError as InputError
     from fewpatch.executors import Executor as Executor
-    from fewpatch.experiments.compare import compare as compare
-    from fewpatch.experiments.demo import demo as demo
-    from fewpatch.experiments.evaluate import evaluate as evaluate
-    from fewpatch.experiments.inspect import inspect as inspect
-    from fewpatch.heatmaps.predict import predict as predict
-    from fewpatch.heatmaps.verdict import verdict_predict as verdict_predict
-    from fewpatch.heatmaps.verdict import verdict_train as verdict_train
-    from fewpatch.model.classify import classify as classify
-    from fewpatch.model.export import export as export
+    from fewpatch.inference.classify import classify as classify
     from fewpatch.model.model import Model as Model
     from fewpatch.model.model import load_model as load_model
-    from fewpatch.patches.fetch import fetch as fetch
-    from fewpatch.patches.load import load as load
+    from fewpatch.patches.loading import load as load
     from fewpatch.patches.patchset import PatchSet as PatchSet
-    from fewpatch.patches.slide_patches import SlideOptions as SlideOptions
-    from fewpatch.retrieval.embed import embed as embed
-    from fewpatch.retrieval.search import search as search
-    from fewpatch.retrieval.suggest import suggest as suggest
+    from fewpatch.patches.sources.slides import SlideOptions as SlideOptions
     from fewpatch.slides.slide import Slide as Slide
-    from fewpatch.training.pretrain import pretrain as pretrain
     from fewpatch.training.recipe import load_recipe as load_recipe
-    from fewpatch.training.train import train as train
-    from fewpatch.viewer.view import view as view
 else:
     __all__ = list(_HOMES)
 

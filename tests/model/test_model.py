@@ -14,8 +14,8 @@ from PIL import Image
 from fewpatch.errors import InputError
 from fewpatch.model.encoder import EncoderSettings, new_encoder
 from fewpatch.model.head import Head, HeadInfo
+from fewpatch.model.leakage_record import Seen
 from fewpatch.model.model import Model, load_model, read_header
-from fewpatch.model.seen import Seen
 from fewpatch.patches.patchset import PatchSet
 
 

@@ -11,8 +11,9 @@ from PIL import Image
 
 from fewpatch.errors import InputError
 from fewpatch.slides import slide as slide_module
-from fewpatch.slides.formats import OpenSlidePyramid
-from fewpatch.slides.slide import Slide, UnreadableRegion, distinct_slides, is_slide
+from fewpatch.slides.readers.formats import OpenSlidePyramid, distinct_slides, is_slide
+from fewpatch.slides.readers.pyramid import UnreadableRegion
+from fewpatch.slides.slide import Slide
 
 PIXELS = picture()
 HEIGHT, WIDTH, _ = PIXELS.shape

@@ -14,7 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 from viewer import viewing
 
 from fewpatch.model.model import load_model
-from fewpatch.patches.load import load
+from fewpatch.patches.loading import load
 
 MARKUP = "<img src=x onerror=alert(1)>"
 WIDTH, HEIGHT = 448, 320  # of the generated slides
@@ -52,8 +52,10 @@ def tab(browser):
 @pytest.fixture
 def server(slides):
     """`view` in a process of its own, and the address that it printed."""
-    command = [sys.executable, "-m", "viewer.viewing", slides]
-    with subprocess.Popen(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, text=True) as process:
+    command = [sys.executable, "-m", "viewing", slides]
+    with subprocess.Popen(
+        command, cwd=Path(__file__).parents[1] / "support", stdout=subprocess.PIPE, text=True
+    ) as process:
         try:
             yield process, process.stdout.readline().strip()
         finally:

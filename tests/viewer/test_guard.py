@@ -3,10 +3,10 @@ import http.client
 import httpx
 import made_slides
 import pytest
-from viewer.viewing import opened
+from viewing import opened
 
-from fewpatch.viewer.app import make_app
 from fewpatch.viewer.guard import MAX_REQUEST_BYTES
+from fewpatch.viewer.routes import make_app
 from fewpatch.viewer.server import listen
 
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import tiny
 from PIL import Image
-from viewer.viewing import opened
+from viewing import opened
 
 from fewpatch.errors import InputError
-from fewpatch.patches.load import load
+from fewpatch.patches.loading import load
 from fewpatch.viewer import labels, session
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from fewpatch.errors import FewpatchError, InputError
-from fewpatch.viewer.store import Place, Store
+from fewpatch.viewer.label_store import Place, Store
 
 STORED = Path(__file__).parents[1] / "stored" / "labels-v1.sqlite"
 PLACE = Place("abc", "a.svs@0,0", 0, 0, 32, "32 px")

@@ -9,18 +9,18 @@ import pandas as pd
 import pytest
 import tiny
 from PIL import Image
-from viewer.viewing import SIDE, opened, until
+from viewing import SIDE, opened, until
 
+from fewpatch.commands.predict import predict
+from fewpatch.commands.train import train
+from fewpatch.commands.view import view
 from fewpatch.errors import InputError
-from fewpatch.heatmaps.predict import predict
-from fewpatch.model.classify import classify
+from fewpatch.inference.classify import classify
 from fewpatch.model.model import load_model
-from fewpatch.patches.load import load
+from fewpatch.patches.loading import load
 from fewpatch.retrieval import pool as pools
 from fewpatch.training.fit import PRETRAINED_ON_THEM
-from fewpatch.training.train import train
-from fewpatch.viewer import results
-from fewpatch.viewer.view import view
+from fewpatch.viewer import exports as results
 
 
 def label_some(viewer, purple="purple", pink="pink"):

@@ -21,7 +21,7 @@ from typing import Any
 from fewpatch.console import log
 from fewpatch.errors import FewpatchError, InputError
 from fewpatch.executors.outcome import ATTEMPTS, Outcome, Work, attempt
-from fewpatch.files import digest, write_bytes
+from fewpatch.storage.files import digest, write_bytes
 
 DEFAULT_JOBS = 64
 DEFAULT_OPTIONS = {"time": 240, "cpus_per_task": 4}

@@ -1,1 +1,1 @@
-"""Encoders, heads, the model file, runtimes and export."""
+"""Encoders, heads and the model file."""

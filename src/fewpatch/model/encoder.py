@@ -12,11 +12,11 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from fewpatch.errors import InputError
-from fewpatch.files import digest
 from fewpatch.model.backbones import Backbone, build_network, find_preset, hub_weights, plan_backbone
 from fewpatch.model.pixels import turn
 from fewpatch.model.presets import DEFAULT_BACKBONE, Triple
 from fewpatch.settings import Settings
+from fewpatch.storage.files import digest
 
 Pool = Literal["mean", "token"]
 

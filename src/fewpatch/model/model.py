@@ -11,13 +11,13 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from fewpatch.errors import InputError
-from fewpatch.files import PathLike, digest, write_bytes
 from fewpatch.model.encoder import Encoder, EncoderInfo
 from fewpatch.model.head import Head, HeadInfo
-from fewpatch.model.novelty import Novelty
-from fewpatch.model.seen import Seen
+from fewpatch.model.leakage_record import Seen
+from fewpatch.model.out_of_distribution import Novelty
 from fewpatch.settings import Settings, validated
 from fewpatch.slides.slide import ICC_POLICY
+from fewpatch.storage.files import PathLike, digest, write_bytes
 
 FORMAT_VERSION = 1
 

@@ -5,8 +5,8 @@ import numpy.typing as npt
 import torch
 from torch import Tensor, nn
 
-# Optical densities in R, G and B of haematoxylin, eosin and DAB (Ruifrok and Johnston, 2001).
-STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]], dtype=np.float32)
+from fewpatch.slides.colours import STAINS
+
 SHIFT_PER_GAIN = 0.2
 
 

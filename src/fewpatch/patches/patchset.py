@@ -9,7 +9,7 @@ import numpy.typing as npt
 import pandas as pd
 
 from fewpatch.errors import InputError
-from fewpatch.files import digest
+from fewpatch.storage.files import digest
 
 Pixels = npt.NDArray[np.uint8]
 Rows = npt.NDArray[np.int64]

@@ -3,18 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from fewpatch.console import log
+from fewpatch.console import counted, log
 from fewpatch.errors import InputError
-
-
-def listed(names: Iterable[object], most: int = 5) -> str:
-    """The first few names, and how many more there are."""
-    words = [str(name) for name in names]
-    return ", ".join(words[:most]) + (f" and {len(words) - most:,} more" if len(words) > most else "")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith(("ch", "s")) else "s")
 
 
 @dataclass

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 
 from fewpatch.errors import InputError
-from fewpatch.files import digest
 from fewpatch.patches.patchset import UNLABELLED, PatchSet, Rows
+from fewpatch.storage.files import digest
 
 Fold = tuple[Rows, Rows]  # training and test positions
 

@@ -9,16 +9,16 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fewpatch import __version__
-from fewpatch.files import write_bytes
+from fewpatch.storage.files import write_bytes
 
 
-def write_report(path: Path, package: str, template: str, **values: object) -> None:
-    """Write the template in `package`'s templates folder, such as "fewpatch.experiments". All values are escaped."""
+def write_report(path: Path, template: str, **values: object) -> None:
+    """Fill in a template and write the page. All values are escaped."""
     environment = Environment(
-        loader=ChoiceLoader([PackageLoader(package), PackageLoader("fewpatch.reports")]),
+        loader=PackageLoader("fewpatch.reports"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,

@@ -1,11 +1,11 @@
 """What searching, suggesting and the viewer need to turn a pool of patches into points."""
 
 from fewpatch.errors import InputError
-from fewpatch.model.embeddings import Vectors, embed
+from fewpatch.inference.features import Vectors, embed
+from fewpatch.inference.projection import Space, SpaceSettings, embed_views, fit_space, sample_rows
 from fewpatch.model.encoder import Encoder, EncoderSettings, new_encoder
 from fewpatch.model.model import Model
 from fewpatch.model.presets import DEFAULT_BACKBONE
-from fewpatch.model.space import Space, SpaceSettings, embed_views, fit_space, sample_rows
 from fewpatch.patches.patchset import PatchSet, Rows
 
 SAMPLE_PATCHES = 1024  # embedded before anything can be compared, so this sets the wait

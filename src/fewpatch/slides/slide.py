@@ -18,10 +18,10 @@ from PIL import Image
 
 from fewpatch.console import log
 from fewpatch.errors import InputError
-from fewpatch.files import PathLike, digest
-from fewpatch.slides.formats import distinct_slides, is_slide, main_file, open_pyramid
-from fewpatch.slides.pyramid import Box, Facts, Pixels, Pyramid, UnreadableRegion, filled
-from fewpatch.slides.tiff import TAG_SOURCE
+from fewpatch.slides.readers.formats import distinct_slides, is_slide, main_file, open_pyramid
+from fewpatch.slides.readers.pyramid import Box, Facts, Pixels, Pyramid, UnreadableRegion, filled
+from fewpatch.slides.readers.tiff import TAG_SOURCE
+from fewpatch.storage.files import PathLike, digest
 
 __all__ = ["ICC_POLICY", "Slide", "UnreadableRegion", "distinct_slides", "is_slide", "slide_name"]
 

@@ -13,7 +13,7 @@ import numpy.typing as npt
 from PIL import Image
 
 from fewpatch.console import log
-from fewpatch.slides.pyramid import Pixels
+from fewpatch.slides.readers.pyramid import Pixels
 from fewpatch.slides.slide import Slide
 from fewpatch.slides.tiling import Grid, Ints
 

@@ -9,21 +9,21 @@ import torch
 
 from fewpatch import __version__
 from fewpatch.errors import InputError
-from fewpatch.files import digest
-from fewpatch.model.classify import from_features
-from fewpatch.model.devices import pick_device
-from fewpatch.model.embeddings import Vectors, embed
+from fewpatch.evaluation.estimate import Estimate, doubtful_labels, estimate_from, inner_folds
+from fewpatch.inference.classify import from_features
+from fewpatch.inference.devices import pick_device
+from fewpatch.inference.features import Vectors, embed
+from fewpatch.inference.projection import sample_rows
 from fewpatch.model.head import Head, HeadInfo
 from fewpatch.model.model import Model
-from fewpatch.model.novelty import fit_novelty
-from fewpatch.model.space import sample_rows
+from fewpatch.model.out_of_distribution import fit_novelty
 from fewpatch.patches.patchset import PatchSet
-from fewpatch.training import ranks
-from fewpatch.training.checkpoint import Checkpoint
-from fewpatch.training.classifier import Logits, fit_temperature, matching_temperature
-from fewpatch.training.estimate import Estimate, doubtful_labels, estimate_from, inner_folds
-from fewpatch.training.frozen import fit_frozen
-from fewpatch.training.loop import Outcome, optimise
+from fewpatch.storage.files import digest
+from fewpatch.training.finetune import ranks
+from fewpatch.training.finetune.checkpoint import Checkpoint
+from fewpatch.training.finetune.loop import Outcome, optimise
+from fewpatch.training.probe.classifier import Logits, fit_temperature, matching_temperature
+from fewpatch.training.probe.fit import fit_frozen
 from fewpatch.training.recipe import Loop, Recipe
 from fewpatch.training.start import Start, new_model, resolve_objective, start_of
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from fewpatch.errors import InputError
-from fewpatch.files import PathLike
 from fewpatch.model.backbones import find_preset, hub_weights
 from fewpatch.model.model import load_model
+from fewpatch.storage.files import PathLike
 from fewpatch.training.recipe import Recipe, load_recipe
 
 

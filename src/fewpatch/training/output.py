@@ -5,9 +5,9 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from fewpatch.errors import InputError
-from fewpatch.files import exclusive
 from fewpatch.model.model import read_header
-from fewpatch.training import ranks
+from fewpatch.storage.files import exclusive
+from fewpatch.training.finetune import ranks
 
 
 @contextmanager

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from fewpatch.errors import InputError
-from fewpatch.files import PathLike
+from fewpatch.inference.projection import SpaceSettings
 from fewpatch.model.encoder import EncoderSettings
-from fewpatch.model.space import SpaceSettings
 from fewpatch.settings import Settings, merged, read_toml, validated
+from fewpatch.storage.files import PathLike
 
 BUILT_IN = Path(__file__).with_name("recipes")
 

@@ -7,8 +7,8 @@ import torch
 
 from fewpatch.model.encoder import Encoder, adapt_encoder, new_encoder
 from fewpatch.model.head import Head, HeadInfo
+from fewpatch.model.leakage_record import Seen
 from fewpatch.model.model import Model, load_model
-from fewpatch.model.seen import Seen
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.training.recipe import Loop, Recipe
 

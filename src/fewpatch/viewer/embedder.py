@@ -9,13 +9,13 @@ import numpy as np
 
 from fewpatch.console import log
 from fewpatch.errors import FewpatchError, InputError
-from fewpatch.model.classify import from_features
-from fewpatch.model.embeddings import Vectors, embed_stream
+from fewpatch.inference.classify import from_features
+from fewpatch.inference.features import Vectors, embed_stream
+from fewpatch.inference.projection import Space, SpaceSettings
 from fewpatch.model.encoder import Encoder
 from fewpatch.model.model import Model
-from fewpatch.model.space import Space, SpaceSettings
 from fewpatch.patches.patchset import PatchSet, Pixels, Rows
-from fewpatch.patches.slide_patches import unreadable_rows
+from fewpatch.patches.sources.slide_reader import unreadable_rows
 from fewpatch.retrieval.pool import SAMPLE_PATCHES, pool_space
 
 URGENT_ROWS = 256  # embedded before looking again for newer labels

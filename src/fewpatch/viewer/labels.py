@@ -13,8 +13,8 @@ import pandas as pd
 from fewpatch.errors import InputError
 from fewpatch.patches.patchset import UNLABELLED, PatchSet, Rows
 from fewpatch.slides.slide import Slide
-from fewpatch.viewer.places import grid_rows, places_of, rows_of, with_places
-from fewpatch.viewer.store import Kind, Place, Store
+from fewpatch.viewer.label_locations import grid_rows, places_of, rows_of, with_places
+from fewpatch.viewer.label_store import Kind, Place, Store
 
 MAX_CLASSES = 200
 MAX_NAME_CHARACTERS = 100

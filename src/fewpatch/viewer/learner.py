@@ -7,15 +7,15 @@ import numpy as np
 from scipy.special import softmax
 
 from fewpatch.errors import InputError
+from fewpatch.evaluation.estimate import Estimate, InnerFolds, estimate_from, inner_folds
+from fewpatch.inference.projection import Points
+from fewpatch.model.leakage_record import Seen
 from fewpatch.model.model import Model
-from fewpatch.model.seen import Seen
-from fewpatch.model.space import Points
 from fewpatch.patches.patchset import UNLABELLED, PatchSet, Rows
-from fewpatch.retrieval.pick import pick
+from fewpatch.retrieval.active_learning import pick
 from fewpatch.retrieval.search import best
-from fewpatch.training.classifier import Classifier, fit_classifier, held_out_logits
-from fewpatch.training.estimate import Estimate, InnerFolds, estimate_from, inner_folds
 from fewpatch.training.fit import PRETRAINED_ON_THEM
+from fewpatch.training.probe.classifier import Classifier, fit_classifier, held_out_logits
 from fewpatch.training.recipe import FittedHead
 from fewpatch.viewer.embedder import Embedder
 from fewpatch.viewer.labels import Labels

@@ -8,8 +8,8 @@ from contextlib import suppress
 from PIL import Image
 
 from fewpatch.patches.patchset import PatchSet, Pixels, Rows
-from fewpatch.slides.pyramid import Box, filled
-from fewpatch.slides.slide import Slide, UnreadableRegion
+from fewpatch.slides.readers.pyramid import Box, UnreadableRegion, filled
+from fewpatch.slides.slide import Slide
 
 TILE_PX = 256
 THUMBNAIL_PX = 256

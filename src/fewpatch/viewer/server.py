@@ -10,8 +10,8 @@ import uvicorn
 from threadpoolctl import threadpool_limits
 
 from fewpatch.errors import InputError
-from fewpatch.viewer.app import make_app
 from fewpatch.viewer.guard import Guard
+from fewpatch.viewer.routes import make_app
 from fewpatch.viewer.session import Session
 
 LOOPBACK = "127.0.0.1"

@@ -9,19 +9,19 @@ import numpy as np
 import platformdirs
 
 from fewpatch.errors import InputError
-from fewpatch.files import PathLike, digest, output_folder
 from fewpatch.model.model import Model
-from fewpatch.patches.load import Data
+from fewpatch.patches.loading import Data
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.retrieval.pool import SAMPLE_PATCHES
+from fewpatch.storage.files import PathLike, digest, output_folder
 from fewpatch.training.recipe import FittedHead, Recipe
 from fewpatch.training.start import start_of
 from fewpatch.viewer.embedder import Embedder
+from fewpatch.viewer.label_locations import open_slides, owners
+from fewpatch.viewer.label_store import Store
 from fewpatch.viewer.labels import Labels
 from fewpatch.viewer.learner import Learner
 from fewpatch.viewer.pictures import Pictures
-from fewpatch.viewer.places import open_slides, owners
-from fewpatch.viewer.store import Store
 
 PROJECT = "fewpatch-labels"
 STORE, MODEL, SHEET, QUPATH = "labels.sqlite", "model.safetensors", "labels.csv", "qupath"

@@ -1,0 +1,251 @@
+"""`fewpatch inspect`: what the other commands would find in DATA. It needs no torch."""
+
+from collections import Counter
+from contextlib import nullcontext, suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from PIL import ImageOps
+from rich.cells import cell_len
+
+from fewpatch.console import counted, listed, progress
+from fewpatch.errors import InputError
+from fewpatch.patches.loading import Data, load
+from fewpatch.patches.patchset import PatchSet, Pixels
+from fewpatch.patches.previews import preview
+from fewpatch.patches.problems import Problems
+from fewpatch.patches.sources.listing import list_files
+from fewpatch.patches.sources.pcam import find_pcam
+from fewpatch.patches.sources.slides import SlideOptions
+from fewpatch.reports import contact_sheet, picture, write_report
+from fewpatch.slides.readers.images import read_header
+from fewpatch.slides.slide import Slide
+from fewpatch.storage.files import PathLike, atomic, output_folder, write_json
+
+FORMAT_VERSION = 1
+FACTS, SHEET, MASKS, REPORT = FILES = "inspect.json", "contact-sheet.png", "masks", "report.html"
+EXAMPLES = 8  # of each class, and at least _LEAST_EXAMPLES in all
+CLASSES_SHOWN = 40
+SLIDES_SHOWN = 120  # in the report; every slide has its file in masks/
+PROBLEMS_SHOWN = 10
+
+_LEAST_EXAMPLES = 32
+_NO_LABEL = "(no label)"
+_SHOWN_PX = 640
+
+
+@dataclass(frozen=True)
+class ClassCount:
+    """`name` is "" for the patches that have no label. `slides` and `patients` are 0 where unknown."""
+
+    name: str
+    patches: int
+    slides: int
+    patients: int
+
+
+@dataclass(frozen=True)
+class SlideFile:
+    """A slide that could be opened. `mask` is its preview's path in the output folder, if one was drawn."""
+
+    name: str
+    width: int
+    height: int
+    mpp: float
+    mpp_source: str
+    patches: int
+    labelled: int
+    tissue_mm2: float | None = None
+    mask: str | None = None
+
+
+@dataclass(frozen=True)
+class Inspected:
+    """`size_px` and `mpp` are those of the patches. `resolutions` counts files by their own µm/px and its source."""
+
+    name: str
+    patches: int
+    size_px: int
+    mpp: float | None
+    resolutions: dict[str, int]
+    classes: tuple[ClassCount, ...]
+    slides: int
+    patients: int
+    slide_files: tuple[SlideFile, ...]
+    problems: tuple[str, ...]
+    failed: int
+    folder: Path | None
+
+    def summary(self) -> str:
+        scale = f"{self.mpp:g} µm/px" if self.mpp else "an unknown µm/px (give --mpp)"
+        lines = [f"{self.name}: {counted(self.patches, 'patch')} of {self.size_px} px at {scale}."]
+        if self.resolutions:
+            sources = (f"{source} in {counted(count, 'file')}" for source, count in self.resolutions.items())
+            lines.append(f"Resolution: {listed(sources)}.")
+        lines.append(f"Slides: {self.slides or 'unknown'}. Patients: {self.patients or 'unknown'}.")
+        names = [one.name or _NO_LABEL for one in self.classes[:CLASSES_SHOWN]]
+        width = max(map(cell_len, names))
+        for name, one in zip(names, self.classes, strict=False):
+            spread = f" on {counted(one.slides, 'slide')}" if one.slides else ""
+            lines.append(f"  {name}{' ' * (width - cell_len(name))} {one.patches:>9,}{spread}")
+        if len(self.classes) > len(names):
+            lines.append(f"  and {len(self.classes) - len(names):,} more")
+        left_out = f", with {counted(self.failed, 'input')} left out" if self.failed else ""
+        lines.append(f"{counted(len(self.problems), 'problem')}{left_out}:" if self.problems else "No problems.")
+        lines += [f"  {problem}" for problem in self.problems[:PROBLEMS_SHOWN]]
+        if len(self.problems) > PROBLEMS_SHOWN:
+            lines.append(f"  and {len(self.problems) - PROBLEMS_SHOWN:,} more, all in the report")
+        lines.append(f"Open {self.folder / REPORT}" if self.folder else "Give -o DIR for a report with pictures.")
+        return "\n".join(lines)
+
+
+def inspect(
+    data: Data,
+    out: PathLike | None = None,
+    *,
+    mpp: float | None = None,
+    patch_size: int | None = None,
+    at_mpp: float | None = None,
+    patients: PathLike | None = None,
+    slide_options: SlideOptions = SlideOptions(),
+) -> Inspected:
+    """Read `data` as other commands do, but list bad files instead of stopping at them.
+
+    With `out`, also write inspect.json, contact-sheet.png, a picture of each slide in masks/, and report.html.
+    `mpp` is the resolution of files that state none; `patch_size` and `at_mpp` are the field to cut.
+    """
+    with nullcontext() if out is None else output_folder(out, "inspect", FILES) as folder:
+        patches = load(
+            data,
+            mpp=mpp,
+            size_px=patch_size,
+            at_mpp=at_mpp,
+            tiles="all",
+            skip_bad=True,
+            patients=patients,
+            slide_options=slide_options,
+            quiet=True,
+        )
+        slides, resolutions = _files(data, mpp)
+        found = _described(patches, slides, resolutions, folder)
+        return found if folder is None else _written(found, patches, slides, slide_options, folder)
+
+
+def _files(data: Data, mpp: float | None) -> tuple[list[Slide], Counter[str]]:
+    """The slides that open, and every readable file's own resolution. `load` has already named the others."""
+    slides, resolutions = [], Counter[str]()
+    if isinstance(data, PatchSet):
+        return [], resolutions
+    if find_pcam(path := Path(data).expanduser()):
+        return [], Counter({"PCam's published figure": 1})
+    files = list_files(path, Problems(str(path), skip_bad=True, quiet=True)).drop_duplicates("source")
+    for file in files.itertuples():
+        given = (mpp, "--mpp") if np.isnan(file.mpp) else (file.mpp, "the sheet")
+        own: float | None
+        with suppress(InputError):
+            if file.is_slide:
+                with Slide(file.source, given[0]) as slide:
+                    slide.mpp_source = slide.mpp_source.replace("--mpp", given[1])
+                    slides.append(slide)
+                    own, source = slide.mpp, slide.mpp_source
+            else:
+                stated = read_header(Path(file.source)).mpp if np.isnan(file.mpp) else None
+                own, source = (stated, "the image's header") if stated else given
+            resolutions[f"{own:.4g} µm/px from {source}" if own else "not stated"] += 1
+    return slides, resolutions
+
+
+def _described(patches: PatchSet, slides: list[Slide], resolutions: Counter[str], folder: Path | None) -> Inspected:
+    table, problems = patches.table, list(patches.problems)
+
+    def distinct(rows: pd.DataFrame) -> tuple[int, int]:
+        return len(set(rows["slide"].unique()) - {""}), len(set(rows["patient"].unique()) - {""})
+
+    if len(copies := table["id"][table["key"].duplicated()]):
+        problems.append(
+            f"{patches.name}: the same pixels occur again in {counted(len(copies), 'patch')}: {listed(copies)}."
+        )
+    classes = [ClassCount(label, len(rows), *distinct(rows)) for label, rows in table.groupby("label")]
+    cut, labelled = table["source"].value_counts(), table["source"][table["label"] != ""].value_counts()
+    slide_files = [
+        SlideFile(
+            *(slide.path.name, slide.width, slide.height, slide.mpp, slide.mpp_source),
+            patches=int(cut.get(str(slide.path), 0)),
+            labelled=int(labelled.get(str(slide.path), 0)),
+        )
+        for slide in slides
+    ]
+    slide_count, patient_count = distinct(table)
+    return Inspected(
+        name=patches.name,
+        patches=len(patches),
+        size_px=patches.size_px,
+        mpp=patches.mpp,
+        resolutions=dict(resolutions.most_common()),
+        classes=tuple(sorted(classes, key=lambda one: not one.name)),
+        slides=slide_count,
+        patients=patient_count,
+        slide_files=tuple(slide_files),
+        problems=tuple(problems),
+        failed=patches.failed,
+        folder=folder,
+    )
+
+
+def _written(found: Inspected, patches: PatchSet, slides: list[Slide], options: SlideOptions, out: Path) -> Inspected:
+    """Write the pictures and the report. The result has the slides' masks, and any problem met in drawing them."""
+    problems = Problems(found.name, messages=list(found.problems), failed=found.failed, quiet=True)
+    for earlier in out / FACTS, out / REPORT, out / SHEET, *(out / MASKS).glob("[0-9]*-*.png"):
+        earlier.unlink(missing_ok=True)
+    palette = {name.casefold(): number for number, name in enumerate(patches.classes)}
+    files, plates = list(found.slide_files), list[dict[str, object]]()
+    with progress("Drawing slides", len(slides)) as advance:
+        for index, slide in enumerate(slides):
+            try:
+                with slide:
+                    drawn = preview(slide, options, palette)
+            except InputError as error:
+                if files[index].patches:  # otherwise `load` has said so
+                    problems.adopt([str(error)], 1)
+            else:
+                mask = f"{MASKS}/{index + 1:03}-{slide.name}.png"  # numbered, since slides may share a name
+                with atomic(out / mask) as partial:
+                    drawn.image.save(partial)
+                files[index] = replace(files[index], tissue_mm2=drawn.tissue_mm2, mask=mask)
+                if len(plates) < SLIDES_SHOWN:
+                    small = picture(ImageOps.contain(drawn.image, (_SHOWN_PX, _SHOWN_PX)))
+                    plates.append({"slide": files[index], "picture": small, "legend": drawn.legend})
+            advance(1)
+    examples = _examples(patches, found.classes[:CLASSES_SHOWN], problems)
+    flat = [(number, *example) for number, row in enumerate(examples, 1) for example in row]
+    captions = [f"{k}. {found.classes[k - 1].name or _NO_LABEL}\n{name.rpartition('/')[2]}" for k, name, _ in flat]
+    with atomic(out / SHEET) as partial:
+        contact_sheet([pixels for *_, pixels in flat], captions, EXAMPLES).save(partial)
+    found = replace(found, slide_files=tuple(files), problems=tuple(problems.messages), failed=problems.failed)
+    facts = {key: value for key, value in asdict(found).items() if key != "folder"}
+    write_report(
+        out / REPORT,
+        "inspect.html",
+        **facts,
+        data_name=Path(found.name).absolute().name,
+        plates=plates,
+        examples=[[(name, picture(pixels)) for name, pixels in row] for row in examples],
+    )
+    write_json(out / FACTS, {"format": "fewpatch inspection", "version": FORMAT_VERSION, **facts})
+    return found
+
+
+def _examples(patches: PatchSet, classes: tuple[ClassCount, ...], problems: Problems) -> list[list[tuple[str, Pixels]]]:
+    """For each class, the ids and pixels of a few patches drawn at random."""
+    count, rng = EXAMPLES * max(_LEAST_EXAMPLES // EXAMPLES // len(classes), 1), np.random.default_rng(0)
+    members, examples = patches.table.groupby("label").indices, list[list[tuple[str, Pixels]]]()
+    for one in classes:
+        examples.append([])
+        for row in np.sort(rng.choice(members[one.name], min(count, one.patches), replace=False)):
+            try:
+                examples[-1].append((patches.table["id"].iloc[row], patches.read([row])[0]))
+            except InputError as error:
+                problems.adopt([str(error)], 1)
+    return examples

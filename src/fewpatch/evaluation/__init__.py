@@ -1,0 +1,1 @@
+"""Metrics, intervals, significance tests, cross-validation and the leakage check."""

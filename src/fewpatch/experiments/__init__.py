@@ -1,1 +1,0 @@
-"""Evaluation, plans, statistics and the demo."""

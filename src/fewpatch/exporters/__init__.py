@@ -1,0 +1,1 @@
+"""Writing a model for ONNX Runtime, WSInfer and timm."""

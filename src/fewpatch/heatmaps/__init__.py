@@ -1,1 +1,0 @@
-"""Scanning slides, drawing the results, and slide verdicts."""

@@ -1,0 +1,1 @@
+"""Running encoders: devices, runtimes, the embedding cache and classification."""

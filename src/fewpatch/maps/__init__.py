@@ -1,0 +1,1 @@
+"""Scanning slides into maps, and measuring and drawing them."""

@@ -1,0 +1,96 @@
+"""Heatmap: a model's probabilities over a slide's grid, and the table that stores them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pandas as pd
+import shapely
+
+from fewpatch.maps.outlines import outlines
+from fewpatch.slides.tiling import Grid, Ints
+
+OFF_TISSUE = -1
+DECIMALS = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Heatmap:
+    """Rows × columns × classes, empty off tissue. Only the tissue's tiles are held, so glass costs nothing.
+
+    Tile i lies in cell (`rows[i]`, `columns[i]`) of `grid`, and has `probabilities[i]` in the order of `classes`.
+    Tiles may overlap, so each stands only for its cell: the square of one stride at its centre.
+    """
+
+    grid: Grid
+    classes: tuple[str, ...]
+    rows: Ints
+    columns: Ints
+    probabilities: npt.NDArray[np.floating]
+    unfamiliar: npt.NDArray[np.bool_]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def origin(self) -> tuple[int, int]:
+        """The top-left corner (x, y) of cell (0, 0) in level-0 pixels."""
+        margin = (self.grid.extent - self.grid.stride) // 2
+        return self.grid.origin[0] + margin, self.grid.origin[1] + margin
+
+    @property
+    def cell_um(self) -> float:
+        return self.grid.stride * self.grid.mpp
+
+    @property
+    def cell_mm2(self) -> float:
+        return (self.cell_um / 1000) ** 2
+
+    @cached_property
+    def calls(self) -> Ints:
+        """Each tile's likeliest class, or len(classes) where the tile is unfamiliar."""
+        return np.where(self.unfamiliar, len(self.classes), self.probabilities.argmax(1))
+
+    def areas_mm2(self) -> list[float]:
+        """The area called as each class, then the unfamiliar area. They add up to the tissue's."""
+        return [int(count) * self.cell_mm2 for count in np.bincount(self.calls, minlength=len(self.classes) + 1)]
+
+    def layer(self, values: npt.NDArray[Any], empty: float) -> npt.NDArray[Any]:
+        """Values (tiles, ...) laid out as (rows, columns, ...), with `empty` off tissue."""
+        laid = np.full((*self.grid.shape, *values.shape[1:]), empty, values.dtype)
+        laid[self.rows, self.columns] = values
+        return laid
+
+    def outlines(self, groups: npt.NDArray[np.integer]) -> npt.NDArray[np.object_]:
+        """A MultiPolygon in level-0 pixels for each group 0, 1, ... of tiles. Tiles of group OFF_TISSUE are in none."""
+        in_cells = outlines(self.layer(groups.astype(np.int32), OFF_TISSUE))
+        placed: npt.NDArray[np.object_] = shapely.transform(in_cells, lambda xy: xy * self.grid.stride + self.origin)
+        return placed
+
+    def table(self) -> pd.DataFrame:
+        """What tiles.csv holds. Each row's box is the whole tile that the model saw."""
+        x, y = self.grid.positions(self.rows, self.columns)
+        boxes = {"minx": x, "miny": y, "width": self.grid.extent, "height": self.grid.extent}
+        return pd.DataFrame(boxes | prediction_columns(self.classes, self.probabilities, self.unfamiliar))
+
+
+def prediction_columns(
+    classes: Sequence[str], probabilities: npt.NDArray[np.floating], unfamiliar: npt.NDArray[np.bool_]
+) -> dict[str, Any]:
+    """`label`, `prob_<class>` and `unfamiliar`, as patches.csv and tiles.csv both end."""
+    rounded = probabilities.astype(np.float64).round(DECIMALS)
+    return {
+        "label": pd.Categorical.from_codes(probabilities.argmax(1), classes),
+        **{f"prob_{name}": column for name, column in zip(classes, rounded.T, strict=True)},
+        "unfamiliar": unfamiliar.astype(np.int8),
+    }
+
+
+def read_tiles(path: Path, grid: Grid, classes: tuple[str, ...]) -> Heatmap:
+    """The heatmap that a tiles.csv holds."""
+    numbers = pd.read_csv(path, encoding="utf-8", usecols=[0, 1, *range(5, 6 + len(classes))]).to_numpy(np.float64)
+    return Heatmap(grid, classes, *grid.cells(numbers[:, 0], numbers[:, 1]), numbers[:, 2:-1], numbers[:, -1] > 0)

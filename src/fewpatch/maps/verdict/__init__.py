@@ -1,0 +1,1 @@
+"""Slide-level classification from the shape of a heatmap's lesions."""

@@ -1,0 +1,147 @@
+"""The field of view: which square of each image becomes a patch. Tissue is cropped or resampled, never squeezed."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import numpy.typing as npt
+import pandas as pd
+from PIL import Image
+
+from fewpatch.console import counted, listed
+from fewpatch.errors import InputError
+from fewpatch.patches.patchset import PatchSet, Pixels
+from fewpatch.patches.problems import Problems
+from fewpatch.slides.slide import MAX_MPP, MIN_MPP
+
+MPP_TOLERANCE = 0.02
+MIN_SIZE_PX, MAX_SIZE_PX = 8, 8192
+WHOLE_SIDE_RANGE_PX = (32, 2048)
+_SPARE = 0.1  # a strip narrower than this share of a square is not worth one more
+
+
+@dataclass(frozen=True)
+class Field:
+    """The field wanted. None keeps the data's own. With `whole`, `size_px` is only the least usable side."""
+
+    size_px: int | None = None
+    mpp: float | None = None
+    whole: bool = False
+
+    def __post_init__(self) -> None:
+        check_mpp(self.mpp)
+        if self.size_px is not None and not MIN_SIZE_PX <= self.size_px <= MAX_SIZE_PX:
+            raise InputError(f"The patch size is {self.size_px} px. Give {MIN_SIZE_PX} to {MAX_SIZE_PX:,}.")
+
+
+def check_mpp(mpp: float | None) -> None:
+    if mpp is not None and not MIN_MPP <= mpp <= MAX_MPP:
+        raise InputError(f"--mpp {mpp:g} is not plausible. Give µm per pixel, from {MIN_MPP:g} to {MAX_MPP:g}.")
+
+
+def slide_mpp(model_mpp: float | None, model_name: object) -> float:
+    """The µm/px at which to cut slides for a model, which must know it."""
+    if model_mpp is None:
+        raise InputError(
+            f"{model_name}: it does not know the µm/px of its training patches, so slides cannot be cut to match. "
+            "Train it again with --mpp, the resolution of those patches."
+        )
+    return model_mpp
+
+
+def for_model(patches: PatchSet, model_mpp: float | None) -> PatchSet:
+    """The patches, with a warning if they know their resolution and the model that will classify them does not."""
+    if model_mpp or not patches.mpp:
+        return patches
+    problems = Problems(patches.name, messages=list(patches.problems))
+    problems.warn(
+        f"the model states no resolution, so the pixels are taken as they are, at {patches.mpp:g} µm/px. "
+        "Results are wrong unless its training patches were about the same: train it with --mpp."
+    )
+    return replace(patches, problems=tuple(problems.messages))
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """For each patch, the position of its image and its square there: left, top and side in the image's pixels."""
+
+    images: npt.NDArray[np.int64]
+    boxes: npt.NDArray[np.float64]
+    size_px: int
+    mpp: float | None
+
+
+def cut(pixels: Pixels, box: npt.NDArray[np.float64], size_px: int) -> Pixels:
+    """One square of an image, as (size_px, size_px, 3)."""
+    left, top, side = box.tolist()
+    if side == size_px:
+        return pixels[int(top) : int(top) + size_px, int(left) : int(left) + size_px]
+    right, bottom = min(left + side, pixels.shape[1]), min(top + side, pixels.shape[0])
+    image = Image.fromarray(pixels).resize((size_px, size_px), Image.Resampling.LANCZOS, (left, top, right, bottom))
+    return np.asarray(image)
+
+
+def plan_cuts(images: pd.DataFrame, field: Field, problems: Problems) -> Cuts:
+    """Fit images to a field. `images` has `id`, `width`, `height`, and `mpp` with NaN where it is unknown."""
+    scale, mpp = _scales(images["mpp"], field, problems)
+    sizes = images[["width", "height"]].to_numpy(dtype=np.float64)
+    reach = np.rint(sizes.min(axis=1) * scale).astype(np.int64)  # the largest patch that each could give
+    if field.whole:
+        least = field.size_px or WHOLE_SIDE_RANGE_PX[0]
+        size_px = max(least, min(int(reach[reach >= least].min(initial=MAX_SIZE_PX)), WHOLE_SIDE_RANGE_PX[1]))
+    else:
+        size_px = field.size_px or min(max(int(pd.Series(reach).mode().max()), MIN_SIZE_PX), MAX_SIZE_PX)
+    usable = reach >= np.where(scale == 1, size_px, size_px * (1 - MPP_TOLERANCE))
+    wanted = f"{size_px} px" + (f" at {mpp:g} µm/px" if mpp else "")
+    small = [f"{row.id} ({row.width}×{row.height} px)" for row in images[~usable].itertuples()]
+    problems.reject(
+        [f"{name}: too small for {wanted}. Remove it, or check --mpp." for name in small],
+        f"{counted(len(small), 'image')} cannot fill a field of {wanted}: {listed(small, 3)}. "
+        f"Remove them, check --mpp, or train with a smaller --patch-size{_would_fit(reach)}.",
+    )
+    if not usable.any():
+        raise InputError(f"{problems.name}: every image is too small for a field of {wanted}. Check --mpp.")
+    rows = np.flatnonzero(usable)
+    sizes, scale = sizes[rows], scale[rows]
+    sides = np.minimum(size_px / scale, sizes.min(axis=1))
+    if resampled := int((scale != 1).sum()):
+        own = listed((f"{value:g}" for value in images["mpp"].iloc[rows][scale != 1].unique()), 3)
+        problems.warn(f"resampled {counted(resampled, 'image')} from {own} to {mpp:g} µm/px.")
+    if field.whole:
+        squares = [
+            (row, left, top, side)
+            for row, (width, height), side in zip(rows, sizes, sides, strict=True)
+            for top in _spread(height, side)
+            for left in _spread(width, side)
+        ]
+        return Cuts(np.array([square[0] for square in squares]), np.array(squares)[:, 1:], size_px, mpp)
+    if cropped := int((sizes.max(axis=1) > sides * (1 + MPP_TOLERANCE)).sum()):
+        problems.warn(f"cropped {counted(cropped, 'larger image')} to the central {wanted}.")
+    corners = (sizes - sides[:, None]) / 2
+    return Cuts(rows, np.column_stack([np.where(scale[:, None] == 1, corners // 1, corners), sides]), size_px, mpp)
+
+
+def _would_fit(reach: npt.NDArray[np.int64]) -> str:
+    return f" ({reach.min()} fits all)" if reach.min() >= MIN_SIZE_PX else ""
+
+
+def _scales(own: pd.Series, field: Field, problems: Problems) -> tuple[npt.NDArray[np.float64], float | None]:
+    """How many patch pixels each image's pixel makes, and the patches' µm/px."""
+    unknown = int(own.isna().sum())
+    mpp = field.mpp or (None if unknown == len(own) else float(own.mode().max()))
+    if mpp and unknown:
+        problems.warn(
+            f"the resolution of {counted(unknown, 'image')} is unknown, so the pixels are taken as they are. "
+            f"Results are wrong unless it is about {mpp:g} µm/px: give --mpp."
+        )
+    if unknown == len(own):
+        return np.ones(len(own)), None
+    scale = (own / mpp).fillna(1).to_numpy(dtype=np.float64)
+    return np.where(np.abs(scale - 1) <= MPP_TOLERANCE + 1e-9, 1.0, scale), mpp
+
+
+def _spread(length: float, side: float) -> list[float]:
+    """Starts of the fewest squares that cover a length, overlapping evenly."""
+    count = math.ceil(length / side - _SPARE)
+    starts = np.linspace(0, length - side, count) if count > 1 else [(length - side) / 2]
+    return [float(math.floor(start)) for start in starts]

@@ -1,0 +1,71 @@
+"""Image files as patches."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from fewpatch.console import counted, listed, progress
+from fewpatch.errors import InputError
+from fewpatch.patches.field_of_view import MPP_TOLERANCE, Cuts, Field, cut, plan_cuts
+from fewpatch.patches.patchset import PatchSet, Rows
+from fewpatch.patches.problems import Problems
+from fewpatch.patches.readers import _cut_rows, _decoded, _in_threads, _runs
+from fewpatch.slides.readers.images import read_header, read_image
+from fewpatch.slides.readers.pyramid import Pixels
+
+
+@dataclass(frozen=True, eq=False)
+class ImageFiles:
+    """Reads from image files, decoding each file once for all the patches asked of it."""
+
+    sources: list[str]
+    sizes: Rows  # each file's height and width
+    cuts: Cuts
+
+    def __call__(self, rows: Rows) -> Pixels:
+        out = np.empty((len(rows), self.cuts.size_px, self.cuts.size_px, 3), np.uint8)
+
+        def fill(places: Rows) -> None:
+            out[places] = self.of_one_file(rows[places])
+
+        order = np.argsort(self.cuts.images[rows], kind="stable")
+        _in_threads(fill, [order[run] for run in _runs(self.cuts.images[rows[order]])], self.cuts.size_px)
+        return out
+
+    def of_one_file(self, rows: Rows) -> Pixels:
+        image = self.cuts.images[rows[0]]
+        pixels = read_image(Path(self.sources[image]))
+        if list(pixels.shape[:2]) != self.sizes[image].tolist():
+            raise InputError(f"{self.sources[image]}: this file changed while it was in use. Run the command again.")
+        return np.stack([cut(pixels, self.cuts.boxes[row], self.cuts.size_px) for row in rows])
+
+
+def image_patches(files: pd.DataFrame, mpp: float | None, field: Field, problems: Problems) -> PatchSet:
+    """Patches from rows of `list_files`. A file's µm/px is its row's, else the one it states, else `mpp`."""
+    headers, errors = {}, []
+    with progress("Opening images", len(files)) as advance:
+        for place, source in enumerate(files["source"]):
+            try:
+                headers[place] = read_header(Path(source))
+            except InputError as error:
+                errors.append(str(error))
+            advance(1)
+    problems.reject_unreadable(errors)
+    if not headers:
+        raise problems.nothing_left()
+    files = files.iloc[list(headers)].reset_index(drop=True)
+    facts = pd.DataFrame([vars(header) for header in headers.values()]).astype({"mpp": float})
+    if len(grey := files["id"][facts["grey"]]):
+        problems.warn(f"no colour in {counted(len(grey), 'image')}, read as three equal channels: {listed(grey, 3)}.")
+    stated = files["mpp"].fillna(facts["mpp"])
+    if mpp and len(other := stated[(stated / mpp - 1).abs() > MPP_TOLERANCE]):
+        problems.warn(
+            f"--mpp {mpp:g} is only for files that state no resolution; {counted(len(other), 'image')} kept "
+            f"{listed((f'{value:g}' for value in other.unique()), 3)} µm/px. A sheet's mpp column overrides a file."
+        )
+    cuts = plan_cuts(facts.assign(id=files["id"], mpp=stated.fillna(mpp or np.nan)), field, problems)
+    reader = ImageFiles(files["source"].tolist(), facts[["height", "width"]].to_numpy(), cuts)
+    table = _cut_rows(files, cuts).assign(region="", x=-1, y=-1, extent=-1, slide_key="")
+    return _decoded(table, cuts, reader, reader.of_one_file, _runs(cuts.images), problems)

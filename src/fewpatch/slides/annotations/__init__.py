@@ -1,0 +1,1 @@
+"""Reading and writing outlines, and labelling tiles by them."""

@@ -1,0 +1,23 @@
+"""The colours of classes, and of stains."""
+
+import colorsys
+
+import numpy as np
+
+from fewpatch.slides.readers.pyramid import Colour
+
+# Okabe and Ito's palette without its black, then five of Paul Tol's muted colours.
+_PALETTE = "d55e00 0072b2 009e73 f0e442 cc79a7 56b4e9 e69f00 332288 882255 999933 44aa99 117733"
+
+
+def class_colours(n: int) -> list[Colour]:
+    """A colour for each of n classes; class i has the same one whatever n is. The first seven are colour-blind safe."""
+    colours = [(red, green, blue) for red, green, blue in map(bytes.fromhex, _PALETTE.split())]
+    for index in range(n - len(colours)):
+        red, green, blue = colorsys.hsv_to_rgb(index * 0.381966 % 1, 0.65, (0.9, 0.7, 0.5)[index % 3])
+        colours.append((round(255 * red), round(255 * green), round(255 * blue)))
+    return colours[:n]
+
+
+# Optical densities in R, G and B of haematoxylin, eosin and DAB (Ruifrok and Johnston, 2001).
+STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]], dtype=np.float32)

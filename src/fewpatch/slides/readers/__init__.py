@@ -1,0 +1,1 @@
+"""Reading pixels and resolution from each slide and image format."""

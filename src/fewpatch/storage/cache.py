@@ -1,0 +1,46 @@
+"""The folder of results that can be computed again, and its size cap."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import platformdirs
+
+from fewpatch.errors import InputError
+
+DEFAULT_CAP_GB = 20.0
+
+
+def cache_folder() -> Path:
+    """`FEWPATCH_CACHE` if it is set, else the system's place for caches. We use a subfolder, since we delete in it."""
+    return Path(os.environ.get("FEWPATCH_CACHE") or platformdirs.user_cache_path("fewpatch")) / "fewpatch-cache"
+
+
+def cap_bytes() -> int:
+    text = os.environ.get("FEWPATCH_CACHE_GB", DEFAULT_CAP_GB)
+    try:
+        return int(float(text) * 1e9)
+    except (ValueError, OverflowError):
+        raise InputError(f"FEWPATCH_CACHE_GB is {text!r}. Set it to a number of gigabytes.") from None
+
+
+def entries() -> list[tuple[Path, int]]:
+    """Each cached file with its size in bytes, the most recently used first."""
+    found = []
+    for path in cache_folder().glob("*/*/*"):
+        with suppress(FileNotFoundError):  # another command may be trimming
+            status = path.stat()
+            found.append((status.st_mtime, path, status.st_size))
+    return [(path, size) for _, path, size in sorted(found, reverse=True)]
+
+
+def trim(keep_bytes: int) -> int:
+    """Delete the least recently used files until the rest fit in `keep_bytes`, and return their size."""
+    total = kept = 0
+    for path, size in entries():
+        total += size
+        if total > keep_bytes:
+            path.unlink(missing_ok=True)
+        else:
+            kept = total
+    return kept

@@ -1,0 +1,1 @@
+"""The plans, protocols and runs of `compare`."""

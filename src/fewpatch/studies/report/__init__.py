@@ -1,0 +1,1 @@
+"""A study's scores as tables, curves and sentences."""

@@ -1,0 +1,36 @@
+"""Published tables, kept as data with their citations."""
+
+from pathlib import Path
+
+from fewpatch.errors import InputError
+from fewpatch.settings import Settings, read_toml, validated
+from fewpatch.studies.plan import Budget
+
+BUILT_IN = Path(__file__).with_name("published_tables")
+
+
+class Figure(Settings):
+    """Accuracy in per cent, as printed."""
+
+    method: str
+    budget: Budget
+    mean: float
+    sd: float | None = None
+
+
+class Published(Settings):
+    """`all_labels` is the labels a class that the budget "all" came to there."""
+
+    citation: str
+    all_labels: int
+    figures: tuple[Figure, ...]
+
+    def labels_per_class(self, figure: Figure) -> int:
+        return self.all_labels if figure.budget == "all" else figure.budget
+
+
+def load_published(name: str) -> Published:
+    names = sorted(path.stem for path in BUILT_IN.glob("*.toml"))
+    if name not in names:
+        raise InputError(f"`published` is {name!r} in the plan, and there is no such table. Use {', '.join(names)}.")
+    return validated(Published, read_toml(BUILT_IN / f"{name}.toml"), name)

@@ -1,0 +1,127 @@
+"""What a study found and how, in sentences."""
+
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from fewpatch.console import counted
+from fewpatch.settings import merged
+from fewpatch.studies.layout import Study
+from fewpatch.studies.report.scores import difference
+
+WORTHWHILE_GAIN = 0.01
+
+
+def metric_name(study: Study) -> str:
+    return study.plan.statistics.metric.replace("_", " ")
+
+
+def design(study: Study) -> str:
+    plan, labelled = study.plan, study.data.labelled()
+    folds = len(study.splits) // len(plan.seeds)
+    first = "the first " if plan.first_folds == folds else ""
+    how = {
+        "stratified": f"{first}{counted(folds, 'fold')} of a stratified {plan.folds}-fold split",
+        "grouped": f"{first}{counted(folds, 'fold')} that keep each {labelled.group_by} on one side",
+        "leave-one-slide-out": f"each of {first}{counted(folds, 'slide')} held out in turn",
+        "fixed": f"a fixed test set of {counted(len(study.splits[0].test), 'patch')}",
+    }[study.protocol]
+    cap = f" Each test set is cut to at most {plan.max_test:,} patches, drawn at random." if plan.max_test else ""
+    return (
+        f"{len(labelled):,} labelled patches in {len(labelled.classes)} classes; {how}; "
+        f"{counted(len(plan.seeds), 'seed')}.{cap}"
+    )
+
+
+def about_tests(study: Study) -> str:
+    settings, fixed = study.plan.statistics, study.protocol == "fixed"
+    if settings.test == "welch":
+        test = "Welch's test, which takes the runs to be independent"
+    elif fixed:
+        test = "a t test on runs paired by seed"
+    else:
+        test = "a t test on runs paired by fold and seed, with Nadeau and Bengio's correction for overlapping folds"
+    adjusted = "adjusted by Holm's method over the whole table" if settings.holm else "not adjusted for their number"
+    scope = " They describe chance in training, on this one test set." if fixed else ""
+    return f"The p-values are two-sided, from {test}. They are {adjusted}.{scope}"
+
+
+def more_labels(study: Study, cells: pd.DataFrame, summary: pd.DataFrame) -> str | None:
+    """Whether the method that ends highest was still gaining over its last step.
+
+    None without two label counts, and where the plan's question is which of several methods is best.
+    """
+    if len(study.plan.chosen) > 1 and study.plan.budgets != "auto":
+        return None
+    top = summary[summary["labels"] >= summary.groupby("method")["labels"].transform("max")]
+    method = top.sort_values("score", ascending=False, kind="stable")["method"].iloc[0]
+    curve = summary[summary["method"] == method].drop_duplicates("labels").sort_values("labels")
+    if len(curve) < 2:
+        return None
+    before, after = curve.iloc[-2], curve.iloc[-1]
+    own = cells[cells["method"] == method]
+    gain = difference(study, *(own[own["labels_per_class"] == end["labels_per_class"]] for end in (after, before)))
+    if gain.low > 0 and gain.mean >= WORTHWHILE_GAIN:
+        verdict = "More labels will probably help"
+    elif gain.high < WORTHWHILE_GAIN or gain.low > 0:
+        verdict = "More labels from these slides will probably help little"
+    elif math.isnan(gain.low) and gain.p == 1:
+        verdict = "More labels made no difference"
+    else:
+        verdict = "These runs cannot tell whether more labels will help"
+    whose = f" of {method}" if len(study.plan.chosen) > 1 else ""
+    interval = "" if math.isnan(gain.low) else f" (95% interval {100 * gain.low:+.1f} to {100 * gain.high:+.1f})"
+    return (
+        f"{verdict}: going from {before['labels']:,.0f} to {after['labels']:,.0f} labels changed the mean "
+        f"{metric_name(study)}{whose} by {100 * gain.mean:+.1f} points{interval}."
+    )
+
+
+def methods(study: Study) -> list[tuple[str, str]]:
+    """Each method's name, and what it is as it ran."""
+    encoders = {job.path: job for job in study.pretrainings}
+    first_cells = {cell.method: cell for cell in reversed(study.cells)}
+    described = []
+    for method in study.plan.chosen:
+        recipe = first_cells[method.name].recipe
+        parts = [f"Recipe {recipe.name}"]
+        if method.recipe_for_all:
+            parts[0] += f" ({Path(method.recipe_for_all).stem} with all labels)"
+        if recipe.init_file is None:
+            parts.append(
+                f"{recipe.encoder.backbone} with {'random' if recipe.init == 'random' else 'published'} weights"
+            )
+        elif (job := encoders.get(recipe.init_file)) and job.recipe.loop:
+            weak = (
+                f"{job.steps:,} steps of {job.recipe.loop.objective} on {counted(len(job.weak.patches), 'weak image')}"
+            )
+            parts.append(f"{job.recipe.encoder.backbone} after {weak}")
+        else:
+            parts.append(f"the encoder {recipe.init_file.name}")
+        if method.steps_as:
+            parts.append(f"as many steps as {method.steps_as} takes with its pre-training")
+        parts.append(
+            {
+                "random": "labels drawn at random from each class",
+                "blind": "as many labels in all, drawn at random whatever their class",
+                "suggested": f"as many labels in all, suggested in {counted(method.rounds, 'round')}",
+            }[method.labels]
+        )
+        if method.unlabelled:
+            parts.append("the rest of the training fold as unlabelled patches")
+        changes = merged(merged({}, study.plan.changes), method.changes)
+        if recipe.loop is None:
+            changes.pop("loop", None)
+        described.append((method.name, "; ".join([*parts, *_flat(changes)]) + "."))
+    return described
+
+
+def _flat(table: Mapping[str, Any], within: str = "") -> Iterator[str]:
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{within}{key}.")
+        elif key != "init":
+            yield f"{within}{key} = {value}"

@@ -1,0 +1,35 @@
+"""Simulated labelling: rounds of `suggest`, with the known labels standing in for the pathologist."""
+
+import numpy as np
+
+from fewpatch.inference.features import embed
+from fewpatch.patches.patchset import PatchSet, Rows
+from fewpatch.retrieval.active_learning import pick
+from fewpatch.retrieval.pool import pool_space
+from fewpatch.training.probe.classifier import fit_classifier
+from fewpatch.training.recipe import FittedHead, Recipe
+from fewpatch.training.start import start_of
+
+
+def without_labels(patches: PatchSet) -> PatchSet:
+    """The patches as they were before anyone looked. An annotation's outline would tell which share a label."""
+    blank = patches.relabel([""] * len(patches))
+    blank.table["region"] = ""
+    return blank
+
+
+def suggested(pool: PatchSet, count: int, rounds: int, recipe: Recipe, seed: int, device: str) -> Rows:
+    """The `count` positions that get labelled, in equal rounds from none. A label is read only once it is picked."""
+    unseen, settings = without_labels(pool), recipe.head or FittedHead()
+    encoder = start_of(recipe, unseen, pool.size_px, seed).encoder
+    points = pool_space(encoder, unseen, settings, device)[0](embed(encoder, unseen, device))
+    picked = np.zeros(0, np.int64)
+    for total in np.unique(np.ceil(np.linspace(0, count, rounds + 1)[1:]).astype(int)):
+        known = pool.take(picked)
+        known = known.relabel(known.table["label"].tolist())  # a class not met yet is not known to exist
+        probabilities = None
+        if len(known.classes) > 1:
+            probabilities = fit_classifier(points[picked], known, settings).probabilities(points)
+        more = pick(points, int(total) - len(picked), picked, probabilities, unseen.groups, seed=seed)
+        picked = np.union1d(picked, more)
+    return picked

@@ -1,0 +1,134 @@
+"""The class-balanced logistic regression that `quick` fits on points, and its calibration."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from scipy.linalg import cholesky, solve_triangular
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax, softmax
+from sklearn.linear_model import LogisticRegression
+from threadpoolctl import ThreadpoolController
+
+from fewpatch.inference.projection import Points
+from fewpatch.model.head import likeness
+from fewpatch.patches.patchset import UNLABELLED, PatchSet, Rows
+from fewpatch.training.probe.label_propagation import guess_labels
+from fewpatch.training.recipe import FittedHead
+from fewpatch.training.weights import balanced_weights
+
+Logits = npt.NDArray[np.float32]
+
+ABSENT = -1e4  # the logit of a class that had no label
+JITTER = 1e-3  # keeps the kernel of near-identical landmarks invertible
+TEMPERATURES = (0.05, 20.0)
+ONE_THREAD_ROWS = 20_000
+
+_POOLS = ThreadpoolController()
+
+
+@dataclass(frozen=True, eq=False)
+class Classifier:
+    """`weight` is (classes, landmarks), or (classes, dimensions) where there are none. `bias` is (classes,)."""
+
+    weight: Points
+    bias: Points
+    temperature: float = 1.0
+    landmarks: Points | None = None
+
+    def logits(self, points: Points) -> Logits:
+        return (points if self.landmarks is None else _likeness(points, self.landmarks)) @ self.weight.T + self.bias
+
+    def probabilities(self, points: Points) -> Points:
+        return np.asarray(softmax(self.logits(points) / self.temperature, axis=1), np.float32)
+
+    def calibrated(self, held_out: Logits, targets: Rows) -> "Classifier":
+        return replace(self, temperature=fit_temperature(held_out, targets)[0])
+
+
+def fit_classifier(points: Points, patches: PatchSet, settings: FittedHead, pool: Points | None = None) -> Classifier:
+    """Fit on the points (len(patches), dimensions) of labelled patches. A class with no label is never predicted.
+
+    The labels guessed for the points of an unlabelled `pool` together count as much as the real ones.
+    """
+    # NumPy, SciPy and torch each keep spinning threads. Taking turns on small matrices, they starve each other.
+    with _POOLS.limit(limits=1 if len(points) <= ONE_THREAD_ROWS else None, user_api="blas"):
+        return _fit(points, patches, settings, pool)
+
+
+def _fit(points: Points, patches: PatchSet, settings: FittedHead, pool: Points | None) -> Classifier:
+    present, targets, counts = np.unique(patches.targets), patches.targets, balanced_weights(patches)
+    if pool is not None and len(pool):
+        guesses = guess_labels(points, targets, pool)
+        pool, guesses = pool[guesses != UNLABELLED], guesses[guesses != UNLABELLED]
+        points, targets = np.concatenate([points, pool]), np.concatenate([targets, guesses])
+        counts = np.concatenate([counts, len(patches) / len(present) / np.bincount(guesses)[guesses]])
+    landmarks = None
+    if settings.landmarks:
+        # Nyström's method: in these coordinates the ordinary penalty is the kernel's own norm.
+        landmarks = points[np.random.default_rng(0).permutation(len(points))[: settings.landmarks]]
+        root = cholesky(_likeness(landmarks, landmarks) + JITTER * np.eye(len(landmarks), dtype=np.float32), lower=True)
+        points = solve_triangular(root, _likeness(points, landmarks).T, lower=True).T
+    weight = np.zeros((len(patches.classes), points.shape[1]), np.float32)
+    bias = np.full(len(patches.classes), ABSENT, np.float32)
+    bias[present] = 0
+    if len(present) > 1:
+        regression = LogisticRegression(C=settings.c / len(patches) ** 0.5, max_iter=1000)
+        regression.fit(points, targets, sample_weight=counts)
+        fitted = present[-len(regression.coef_) :]  # of two classes, only the second gets weights
+        weight[fitted], bias[fitted] = regression.coef_, regression.intercept_
+    if landmarks is not None:
+        weight = solve_triangular(root, weight.T, lower=True, trans="T").T
+    return Classifier(weight, bias, landmarks=landmarks)
+
+
+def _likeness(points: Points, landmarks: Points) -> Points:
+    return likeness(torch.from_numpy(points), torch.from_numpy(landmarks)).numpy()
+
+
+def held_out_logits(
+    points_for: Callable[[Rows], Points], patches: PatchSet, folds: list[tuple[Rows, Rows]], settings: FittedHead
+) -> Logits:
+    """Each patch's logits from a classifier that its fold had no part in.
+
+    `points_for(train)` gives the points of all the patches, in a space that may be learnt from the rows `train`.
+    Any further points that it gives are an unlabelled pool.
+    """
+    logits = np.zeros((len(patches), len(patches.classes)), np.float32)
+    for train, test in folds:
+        points = points_for(train)
+        classifier = fit_classifier(points[train], patches.take(train), settings, points[len(patches) :])
+        logits[test] = classifier.logits(points[test])
+    return logits
+
+
+def fit_temperature(logits: Logits, targets: Rows) -> tuple[float, float]:
+    """The divisor of held-out logits that makes their probabilities most likely, and the log loss that it leaves.
+
+    As in Platt's method, one imagined mistake is mixed in, so that a few right answers do not yield certainty.
+    Patches whose class was absent from their fold say nothing about confidence, and are left out.
+    """
+    possible = logits > ABSENT / 2
+    rows = np.flatnonzero(possible[np.arange(len(targets)), targets] & (possible.sum(1) > 1))
+    if not len(rows):
+        return 1.0, 0.0
+    doubt = 1 / (len(rows) + 2)
+    wanted = doubt * possible[rows] / possible[rows].sum(1, keepdims=True)
+    wanted[np.arange(len(rows)), targets[rows]] += 1 - doubt
+
+    def surprise(log_temperature: float) -> float:
+        return -float((wanted * log_softmax(logits[rows].astype(float) / np.exp(log_temperature), axis=1)).sum())
+
+    found = minimize_scalar(surprise, bounds=np.log(TEMPERATURES), method="bounded")
+    return float(np.exp(found.x)), float(found.fun) / len(rows)
+
+
+def matching_temperature(logits: Logits, confidence: float) -> float:
+    """The divisor of these logits at which their mean top probability is `confidence`."""
+
+    def gap(log_temperature: float) -> float:
+        return float(abs(softmax(logits / np.exp(log_temperature), axis=1).max(1).mean() - confidence))
+
+    return float(np.exp(minimize_scalar(gap, bounds=np.log(TEMPERATURES), method="bounded").x))

@@ -1,0 +1,193 @@
+import pickle
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from made_slides import (
+    annotated_slide,
+    box,
+    cells,
+    corrupt_tile,
+    feature,
+    picture,
+    unscan,
+    write_asap,
+    write_geojson,
+    write_slide,
+)
+
+from fewpatch.errors import InputError
+from fewpatch.patches.sources import slide_reader
+from fewpatch.patches.sources.slide_reader import unreadable_rows
+from fewpatch.patches.sources.slides import SlideOptions, patches_at, slide_patches, tile_slide
+from fewpatch.slides import tiling
+from fewpatch.slides.readers import tiff
+from fewpatch.slides.slide import Slide
+
+PIXELS = picture()
+
+
+def cut(*paths, tiles="labelled", skip_bad=False, **options):
+    return slide_patches(paths, size_px=64, at_mpp=0.5, tiles=tiles, skip_bad=skip_bad, options=SlideOptions(**options))
+
+
+def corners(patches, label=None):
+    table = patches.table if label is None else patches.table[patches.table["label"] == label]
+    return set(zip(table["x"], table["y"], strict=True))
+
+
+def everything(patches):
+    return patches.read(range(len(patches)))
+
+
+def expected(patches):
+    return np.stack([PIXELS[row.y : row.y + 64, row.x : row.x + 64] for row in patches.table.itertuples()])
+
+
+def test_annotated_patches_have_their_labels_pixels_and_columns(tmp_path):
+    patches = cut(annotated_slide(tmp_path / "case 1.tif"))
+    assert (corners(patches, "a"), corners(patches, "b")) == (cells("a"), cells("b"))
+    assert patches.classes == ("a", "b") and patches.problems == ()
+    shuffled = pickle.loads(pickle.dumps(patches.take([7, 0, 3, 3])))
+    assert np.array_equal(everything(shuffled), expected(shuffled))
+    first = patches.table.iloc[0]
+    assert first[["id", "slide", "region", "extent"]].tolist() == ["case 1.tif@64,64", "case 1", "1", 64]
+    assert patches.table["key"].is_unique
+    assert cut(annotated_slide(tmp_path / "moved/case 1.tif")).key == patches.key
+
+
+def test_twice_the_resolution_gives_the_same_patches(tmp_path):
+    fine = cut(write_slide(tmp_path / "a.tif", PIXELS.repeat(2, 0).repeat(2, 1), 0.25), tiles="all")
+    coarse = cut(write_slide(tmp_path / "b.tif"), tiles="all")
+    assert corners(fine) == cells(cell=128)
+    assert np.array_equal(everything(fine), everything(coarse))
+
+
+def test_unannotated_tissue_is_unlabelled_unless_asked_and_annotations_override_the_mask(tmp_path):
+    path = write_slide(tmp_path / "a.tif")
+    drawn = feature("a", box(1, 1, 3, 3)), feature("glass", box(0, 4, 2, 5)), feature(None, box(5, 1, 6, 3))
+    write_geojson(tmp_path / "a.geojson", *drawn)
+    assert len(cut(path)) == 6
+    every = cut(path, tiles="all")
+    assert corners(every, "") == cells("b") | {(64, 192)} and len(corners(every, "glass")) == 2
+    assert corners(cut(path, unannotated="normal"), "normal") == {c for c in corners(every, "") if c[0] != 320}
+
+
+def test_qupath_positions_start_at_the_bounds_and_xml_positions_do_not(tmp_path):
+    path = unscan(write_slide(tmp_path / "a.tif"), 64, 64, 384, 256)
+    write_geojson(tmp_path / "a.geojson", feature("b", box(2, 0, 5, 2)))
+    assert corners(cut(path)) == cells("b")
+    moved = cut(path, annotation_offset=(0, 0))
+    assert corners(moved) == {(128, 64), (192, 64), (256, 64)} and "nothing was scanned: 3" in moved.problems[0]
+    (tmp_path / "a.geojson").unlink()
+    write_asap(tmp_path / "a.xml", ("b", box(3, 1, 6, 3)))
+    assert corners(cut(path)) == cells("b")
+
+
+def test_regions_beyond_the_slide_and_missing_files_are_told(tmp_path):
+    path = write_slide(tmp_path / "a.tif")
+    assert len(cut(path)) == 0 and "a.geojson" in cut(path).problems[0]
+    write_geojson(tmp_path / "a.geojson", feature("a", box(20, 20, 24, 24)))
+    assert "offset needed?): 1" in cut(path).problems[0]
+    with pytest.raises(InputError, match="beyond the slide"):
+        cut(path, unannotated="normal")
+
+
+def test_the_cap_is_seeded_and_spread_over_regions(tmp_path):
+    path = write_slide(tmp_path / "a.tif")
+    write_geojson(tmp_path / "a.geojson", feature("a", box(0, 0, 7, 4)), feature("a", box(0, 4, 2, 5)))
+    capped = cut(path, max_per_class=6)
+    assert capped.table["region"].value_counts().to_dict() == {"1": 4, "2": 2}
+    assert "6 of 30" in capped.problems[0]
+    assert capped.key == cut(path, max_per_class=6).key != cut(path, max_per_class=6, seed=1).key
+
+
+@pytest.mark.parametrize("tiles", ["labelled", "all"])
+def test_a_corrupt_tile_is_left_out_with_a_count_and_many_fail_the_slide(tmp_path, tiles):
+    path = corrupt_tile(annotated_slide(tmp_path / "a.tif"), 140, 70)
+    if tiles == "all":
+        path.with_suffix(".geojson").unlink()
+    patches = cut(path, tiles=tiles)
+    assert corners(patches) == cells() - {(128, 64)} and "cannot be read: 1," in patches.problems[0]
+    assert np.array_equal(everything(patches), expected(patches))
+    for x, y in cells("b"):
+        corrupt_tile(path, x, y)
+    with pytest.raises(InputError, match="limit of 5%"):
+        cut(path, tiles=tiles)
+
+
+def test_a_scan_learns_which_tiles_were_unreadable(tmp_path, caplog):
+    _, patches = tile_slide(Slide(corrupt_tile(write_slide(tmp_path / "a.tif"), 140, 70)), size_px=64, at_mpp=0.5)
+    same = (everything(patches) == expected(patches)).all(axis=(1, 2, 3))
+    assert unreadable_rows(patches).tolist() == np.flatnonzero(~same).tolist() == [1]
+    assert unreadable_rows(patches.take([5, 4, 1])).tolist() == [2]
+    assert "cannot be read" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("pixels", "cause"), [(picture(["..", ".."]), "no tissue"), (PIXELS[64:112, 64:112], "smaller than one patch")]
+)
+def test_one_bad_slide_is_named_and_can_be_skipped(tmp_path, pixels, cause):
+    paths = write_slide(tmp_path / "bad.tif", pixels), write_slide(tmp_path / "good.tif")
+    with pytest.raises(InputError, match=rf"bad\.tif.*{cause}"):
+        cut(*paths, tiles="all")
+    patches = cut(*paths, tiles="all", skip_bad=True)
+    assert patches.failed == 1 and cause in patches.problems[0]
+    assert np.array_equal(everything(patches), expected(patches))
+
+
+def test_overlapping_tiles_decode_each_stored_tile_about_once(tmp_path, monkeypatch):
+    slide = Slide(write_slide(tmp_path / "a.tif", picture(["a" * 32] * 4)))
+    monkeypatch.setattr(tiling, "_STRIPE_PX", 512)
+    grid, patches = tile_slide(slide, size_px=64, at_mpp=0.5, stride_px=16)
+    assert (grid.stride, grid.extent, len(patches)) == (16, 64, 13 * 125)
+    decoded, plane = [], tiff._Level._plane
+    monkeypatch.setattr(tiff._Level, "_plane", lambda *args: decoded.append(1) or plane(*args))
+    monkeypatch.setattr(tiff, "TILE_CACHE_BYTES", 80 * 32 * 32 * 3)  # less than two rows of the slide
+    for start in range(0, len(patches), 25):
+        patches.read(range(start, start + 25))
+    assert 512 <= len(decoded) < 1.15 * 512
+
+
+def test_few_slides_stay_open_and_equal_names_get_distinct_ids(tmp_path, monkeypatch):
+    monkeypatch.setattr(slide_reader, "MAX_OPEN_SLIDES", 2)
+    patches = cut(*(annotated_slide(tmp_path / str(n) / "a.tif") for n in range(4)))
+    assert np.array_equal(everything(patches), expected(patches)) and patches.table["id"].is_unique
+    assert sum(slide._pyramid is not None for slide in patches.reader.slides) == 2
+
+
+def test_a_sheet_names_positions(tmp_path):
+    a = write_slide(tmp_path / "a.tif")
+    b = shutil.copy(a, tmp_path / "b.tif")
+    rows = {"source": [a, b, a], "x": [70, 200, 64], "y": [65, 90, 64], "extent": [64, -1, 128], "label": list("xy ")}
+    patches = patches_at(pd.DataFrame(rows).replace(" ", ""), size_px=64, at_mpp=0.5)
+    assert patches.table["id"].tolist() == ["a.tif@70,65", "b.tif@200,90", "a.tif@96,96"]
+    assert patches.targets.tolist() == [0, 1, -1]
+    assert np.array_equal(everything(patches), expected(patches))
+    with pytest.raises(InputError, match="y = 400"):
+        patches_at(pd.DataFrame({"source": [a], "x": [0], "y": [400]}), size_px=64, at_mpp=0.5)
+
+
+def test_real_slides(shared):
+    folder = shared / "slides"
+    assert 100 < len(slide_patches([folder / "CMU-1-Small-Region.svs"], tiles="all")) < 140
+    assert "no patch: 5" in cut(folder / "monusac_A9K0_3.svs").problems[0]
+    for name, cause in ("dicom/camelyon-overview.dcm", "too coarse"), ("tcga-cr-7395-01a-01-ts1.svs", "--mpp"):
+        with pytest.raises(InputError, match=cause):
+            cut(folder / name)
+
+
+def test_an_unreadable_lesion_never_becomes_unannotated_tissue(tmp_path):
+    path = write_slide(tmp_path / "a.tif")
+    write_geojson(tmp_path / "a.geojson", feature("a", box(1, 1, 3, 3)), feature("a", [[192, 64], [None, 0], [0]]))
+    assert len(cut(path)) == 4
+    with pytest.raises(InputError, match="would be 'normal'"):
+        cut(path, unannotated="normal")
+
+
+def test_cells_from_old_qupath_are_not_regions(tmp_path):
+    path = write_slide(tmp_path / "a.tif")
+    cell = feature("b", box(1, 1, 2, 2), objectType=None) | {"id": "PathCellObject"}
+    write_geojson(tmp_path / "a.geojson", feature("a", box(1, 1, 3, 3)), cell)
+    assert cut(path).table["label"].tolist() == ["a"] * 4

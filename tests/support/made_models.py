@@ -1,0 +1,40 @@
+"""Models with random weights and generated pixels for them, to test arithmetic without training."""
+
+import numpy as np
+import pandas as pd
+import torch
+
+from fewpatch.inference.runtime import generated_patches
+from fewpatch.model.encoder import EncoderSettings, new_encoder
+from fewpatch.model.head import Head, HeadInfo
+from fewpatch.model.model import Model
+from fewpatch.model.pixels import to_unit
+from fewpatch.patches.patchset import PatchSet
+
+
+def random_pixels(count, side=32):
+    return generated_patches(count + 7, side)[np.random.default_rng(1).permutation(count + 7)[:count]]
+
+
+def patch_set(pixels):
+    table = pd.DataFrame({"key": [f"{row:032x}" for row in range(len(pixels))], "label": ""})
+    return PatchSet(table, (), pixels.shape[1], 0.5, pixels.__getitem__)
+
+
+@torch.no_grad()
+def random_model(backbone="test_resnet", side=32, head=None, classes=("a", "b", "c"), mpp=0.5, **settings):
+    """Its batch norms have seen generated patches, and its head is centred on them, so that every class is called."""
+    torch.manual_seed(0)
+    settings = EncoderSettings(**{"backbone": backbone, "input_px": (16, 64), "turns": 1, **settings})
+    encoder, images = new_encoder(settings, side, pretrained=False), to_unit(torch.from_numpy(random_pixels(16, side)))
+    for module in encoder.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1.0
+            module.weight.uniform_(0.5, 1)
+    encoder.train()(images)
+    head = Head(head or HeadInfo(), encoder.width, len(classes))
+    model = Model(encoder, head, classes, side, mpp)
+    if classes:
+        head.bias -= model(images).mean(0)
+        head.temperature *= model(images).std()
+    return model

@@ -1,0 +1,110 @@
+"""Files that version 0.1.0 wrote from generated slides. Every later release must open them, so never remake them.
+
+The model file and the label store are tested beside their code. For a new format, `write_results` makes new files.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors.numpy
+import tifffile
+import tiny
+from command_line import FIELD, NETWORK, run, succeed, write_study
+from safetensors import safe_open
+
+from fewpatch.errors import InputError
+from fewpatch.evaluation.metrics import point_scores
+from fewpatch.maps import scan_files as store
+from fewpatch.studies.run_files import read_result
+
+STORED = Path(__file__).parents[1] / "stored"
+DOCS = Path(__file__).parents[2] / "docs"
+SLIDE = "generated-case-3"
+TABLES = {  # each with the page that describes it
+    "compared/results.csv": "compare.md",
+    "predicted/patches.csv": "heatmaps.md",
+    "heatmaps/slides.csv": "heatmaps.md",
+    f"heatmaps/{SLIDE}/tiles.csv": "heatmaps.md",
+    "verdicts/verdicts.csv": "heatmaps.md",
+    "verdicts/lesions.csv": "heatmaps.md",
+    "scored/predictions.csv": "evaluating.md",
+    "scored/metrics.json": "evaluating.md",
+}
+
+
+def write_results(folder):
+    write_study(folder)
+    model, (patches, _) = folder / "model", tiny.write_patches(folder / "patches", per_class=1)
+    succeed("train", folder / "slides", "-o", model, *NETWORK, *FIELD)
+    succeed("evaluate", model, folder / "slides", "-o", folder / "scored")
+    succeed("predict", model, patches, "-o", folder / "predicted", "--mpp", 0.5)
+    succeed("predict", model, folder / "cohort", "-o", folder / "heatmaps")
+    succeed("verdict", "train", folder / "heatmaps", folder / "calls.csv", "-o", folder / "verdict.json")
+    succeed("verdict", "predict", folder / "verdict.json", folder / "heatmaps", "-o", folder / "verdicts")
+    succeed("compare", folder / "plan.toml", "-o", folder / "compared")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def fresh(tmp_path_factory):
+    return write_results(tmp_path_factory.mktemp("fresh"))
+
+
+@pytest.fixture
+def old(tmp_path):
+    return shutil.copytree(STORED / "results-v1", tmp_path / "old")
+
+
+def fields(path):
+    return list(json.loads(path.read_bytes()) if path.suffix == ".json" else pd.read_csv(path))
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_table_keeps_its_columns_and_each_is_documented(fresh, name):
+    assert fields(fresh / name) == fields(STORED / "results-v1" / name)
+    page = (DOCS / TABLES[name]).read_text(encoding="utf-8")
+    general = [field.replace("tumour", "<class>").replace("stroma", "<class>") for field in fields(fresh / name)]
+    assert [field for field in general if field not in page and field not in ("prob_clear", "prob_lesion")] == []
+
+
+def test_a_stored_heatmap_opens_whole(old):
+    folder = old / "heatmaps" / SLIDE
+    scan = store.finished(folder)
+    heatmap = store.read_heatmap(folder, scan)
+    assert (scan.version, len(heatmap), heatmap.classes) == (1, scan.tiles, ("stroma", "tumour"))
+    assert heatmap.areas_mm2() == pytest.approx(scan.areas_mm2)
+    assert len(json.loads((folder / store.TILE_SHAPES).read_bytes())["features"]) == scan.tiles
+    assert tifffile.imread(folder / store.PROBABILITY_MAP).shape[0] == 3
+
+
+def test_a_stored_verdict_model_gives_its_stored_call(old):
+    (old / "heatmaps" / "slides.csv").unlink()  # it lists slides whose folders are not stored
+    succeed("verdict", "predict", old / "verdict.json", old / "heatmaps", "-o", old / "now")
+    for name in "verdicts.csv", "lesions.csv":
+        then = pd.read_csv(old / "verdicts" / name).query("slide == @SLIDE").reset_index(drop=True)
+        pd.testing.assert_frame_equal(pd.read_csv(old / "now" / name), then, check_dtype=False, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["verdict.json", f"heatmaps/{SLIDE}/scan.json"])
+def test_a_newer_verdict_model_or_heatmap_is_refused_by_name(old, name):
+    (old / name).write_text(json.dumps(json.loads((old / name).read_bytes()) | {"version": 2}), encoding="utf-8")
+    ran = run("verdict", "predict", old / "verdict.json", old / "heatmaps", "-o", old / "now")
+    assert ran.code == 2 and all(word in ran.err for word in (Path(name).name, "format 2", "Upgrade"))
+
+
+def test_a_stored_cell_gives_its_row_and_a_newer_one_is_refused_by_name(old):
+    row = pd.read_csv(old / "compared" / "results.csv").iloc[0]
+    path = old / "compared" / "cells" / f"{row['cell']}.safetensors"
+    cell = read_result(path)
+    assert (cell.classes, cell.label_counts.sum()) == (("stroma", "tumour"), row["labels"])
+    found = point_scores(cell.probabilities, cell.targets)
+    assert np.allclose(list(found.values()), row[list(found)].tolist())
+    with safe_open(path, "np") as file:
+        header = json.loads(file.metadata()["fewpatch"]) | {"version": 2}
+    path.write_bytes(safetensors.numpy.save({}, {"fewpatch": json.dumps(header)}))
+    with pytest.raises(InputError, match=f"{path.name}: cell format 2"):
+        read_result(path)
