@@ -29,7 +29,7 @@ from PIL import Image
 
 import fewpatch
 from fewpatch.inference.devices import pick_device
-from fewpatch.inference.projection import SpaceSettings
+from fewpatch.inference.projection import ProjectionSettings
 from fewpatch.inference.runtime import choose_runtime
 from fewpatch.model.pixels import to_unit
 from fewpatch.patches.sources.slides import tile_slide
@@ -137,7 +137,9 @@ def time_patches(bench, patches, tag, backbone, sizes):
     for count in sizes:
         sheet = sheet_of(patches, count, bench.folder / f"{tag}-{count}.csv")
         out, name = f"{tag}-{count}", f"{patches.size_px} px, {backbone}"
-        share = count / (count + min(count * SpaceSettings().views, SpaceSettings().view_budget))  # the rest is views
+        share = count / (
+            count + min(count * ProjectionSettings().views, ProjectionSettings().view_budget)
+        )  # the rest is views
         chosen = ["--backbone", backbone]
         bench.run(f"inspect, {name}", count, ["inspect", sheet], limit=decoding)
         bench.run(f"train, {name}", count, ["train", sheet, "-o", out, *chosen], stock * share, embedding * share)

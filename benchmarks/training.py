@@ -18,10 +18,10 @@ from torchvision import transforms
 
 from fewpatch.inference.devices import has_bf16, pick_device
 from fewpatch.patches.loading import load
-from fewpatch.training.finetune.batches import Feed
+from fewpatch.training.finetune.batches import BatchSource
 from fewpatch.training.finetune.step import COMPILE_FROM_IMAGES, Step
 from fewpatch.training.recipe import load_recipe
-from fewpatch.training.start import new_model, resolve_objective, start_of
+from fewpatch.training.start import new_model, prepare_start, resolve_objective
 
 
 def stock(folder, side, batch, device, tuned=False):
@@ -60,10 +60,10 @@ def stock(folder, side, batch, device, tuned=False):
 
 def ours(patches, batch, device, images=0, bare=False):
     recipe = load_recipe("paper-pcam", {"loop.batch": batch})
-    start = start_of(recipe, patches, patches.size_px, 0)
+    start = prepare_start(recipe, patches, patches.size_px, 0)
     loop = resolve_objective(recipe.loop, start)
     model = new_model(start.encoder, loop, patches, patches.size_px).train()
-    feed = Feed(patches, patches.size_px, loop, recipe.augment, 0, device)
+    feed = BatchSource(patches, patches.size_px, loop, recipe.augment, 0, device)
     step, batches = Step(model, loop, feed.settings, device, images), feed.batches(0, 10**7)
     if bare:
         first = next(batches)
@@ -106,7 +106,7 @@ def measure(folder, batch=32, device="auto", rounds=3):
         for _ in range(rounds)
     ]
     print(f"{device}, {torch.get_num_threads()} threads, bf16: {has_bf16(device)}, {patches.size_px} px, batch {batch}")
-    return {name: statistics.median(turn[name] for turn in turns) for name in contenders}
+    return {name: statistics.median(apply_symmetry[name] for apply_symmetry in turns) for name in contenders}
 
 
 if __name__ == "__main__":

@@ -22,13 +22,13 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from fewpatch.inference.features import embed
-from fewpatch.inference.projection import SpaceSettings
+from fewpatch.inference.features import extract_features
+from fewpatch.inference.projection import ProjectionSettings
 from fewpatch.model.encoder import EncoderSettings, new_encoder
 from fewpatch.patches.loading import load
 from fewpatch.patches.sources.slides import SlideOptions
-from fewpatch.retrieval.pool import pool_space
-from fewpatch.retrieval.search import best
+from fewpatch.retrieval.pool import learn_pool_projection
+from fewpatch.retrieval.search import top_rows
 from fewpatch.training.recipe import load_recipe
 from fewpatch.viewer.labels import MAX_FITTED_LABELS
 from fewpatch.viewer.pictures import TILE_PX
@@ -76,17 +76,17 @@ def spread(times_ms):
 
 def on_generated_points(folder, count, with_labels):
     """One slide of `count` tiny tiles, whose points are overlapping clusters, one for each class."""
-    side, dimensions = int(np.ceil(count**0.5)), SpaceSettings().dimensions
+    side, dimensions = int(np.ceil(count**0.5)), ProjectionSettings().dimensions
     truth = rng.integers(CLASSES, size=side**2)
 
     def fill(session):
         centres = rng.normal(0, 0.15, (CLASSES, dimensions)).astype(np.float32)
-        points = rng.standard_normal((side**2, dimensions), np.float32)
-        for start in range(0, len(points), 10_000):
-            some = points[start : start + 10_000]
+        embeddings = rng.standard_normal((side**2, dimensions), np.float32)
+        for start in range(0, len(embeddings), 10_000):
+            some = embeddings[start : start + 10_000]
             some += centres[truth[start : start + 10_000]]
             some /= np.linalg.norm(some, axis=1, keepdims=True)
-        session.embedder.points, session.embedder.ready[:] = points, True
+        session.embedder.embeddings, session.embedder.ready[:] = embeddings, True
 
     slide = write_slide(folder / f"{count}.tif", np.full((8 * side, 8 * side, 3), 200, np.uint8), "zlib")
     no_sample = mock.patch("fewpatch.viewer.embedder.Embedder._run", lambda embedder: embedder._wanted.fill(False))
@@ -136,11 +136,15 @@ def neighbours(data, mpp):
     """The share of each labelled patch's ten nearest, itself left out, that have its class."""
     patches = load(data, mpp=mpp).labelled()
     encoder = new_encoder(EncoderSettings(), patches.size_px)
-    points = pool_space(encoder, patches, SpaceSettings(), "auto")[0](embed(encoder, patches))
+    embeddings = learn_pool_projection(encoder, patches, ProjectionSettings(), "auto")[0](
+        extract_features(encoder, patches)
+    )
     results = {"patches": len(patches)}
     for name, groups in ("same_class", np.arange(len(patches))), ("same_class_on_other_slides", patches.groups):
         if groups is not None:
-            nearest = [best(np.where(groups == groups[i], -np.inf, points @ p), 10) for i, p in enumerate(points)]
+            nearest = [
+                top_rows(np.where(groups == groups[i], -np.inf, embeddings @ p), 10) for i, p in enumerate(embeddings)
+            ]
             results[name] = round(float((patches.targets[np.array(nearest)] == patches.targets[:, None]).mean()), 4)
     return results
 

@@ -4,7 +4,7 @@ import tiny
 
 from fewpatch.commands.train import train
 from fewpatch.model.model import load_model
-from fewpatch.model.out_of_distribution import Novelty
+from fewpatch.model.out_of_distribution import OutOfDistribution
 
 
 @pytest.fixture(scope="session")
@@ -26,6 +26,6 @@ def wary_model(training_slide, tmp_path_factory):
 def model(wary_model):
     """The same model finding nothing unfamiliar, so that tests of geometry can be exact."""
     trusting, path = load_model(wary_model), wary_model.with_name("model.safetensors")
-    trusting.novelty = Novelty(trusting.encoder.width)
+    trusting.ood = OutOfDistribution(trusting.encoder.width)
     trusting.save(path)
     return path

@@ -290,9 +290,9 @@ def test_workers_give_the_table_of_a_serial_run(files, tmp_path):
 
 
 def test_a_shared_encoder_embeds_each_patch_once(files, tmp_path, monkeypatch):
-    encoder, counts, features_of = tiny.trained_model(tmp_path), [], embeddings.features_of
+    encoder, counts, run_encoder = tiny.trained_model(tmp_path), [], embeddings.run_encoder
     monkeypatch.setenv("FEWPATCH_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(embeddings, "features_of", lambda *both: counts.append(len(both[1])) or features_of(*both))
+    monkeypatch.setattr(embeddings, "run_encoder", lambda *both: counts.append(len(both[1])) or run_encoder(*both))
     done = run(files, tmp_path / "out", FROZEN | {"init": encoder}, budgets=[1, 2, "all"])
     assert counts == [24]
     assert "The data that trained model.safetensors shares the slide" in done.summary()

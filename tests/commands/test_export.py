@@ -17,7 +17,7 @@ from PIL import Image
 from fewpatch.commands.export import export
 from fewpatch.errors import FewpatchError, InputError
 from fewpatch.exporters import traced as export_traced
-from fewpatch.exporters.standalone_script import Classifier
+from fewpatch.exporters.standalone_script import ExportedModel
 from fewpatch.model.head import HeadInfo
 from fewpatch.model.model import load_model
 from fewpatch.model.pixels import to_unit
@@ -37,7 +37,7 @@ def run(folder, to, images):
         return onnxruntime.InferenceSession(folder / "model.onnx").run(None, {"images": images.numpy()})[0]
     if to == "wsinfer":
         return torch.jit.load(folder / "torchscript_model.pt")(images).softmax(1).detach().numpy()
-    return Classifier(folder)(images).numpy()
+    return ExportedModel(folder)(images).numpy()
 
 
 def contents(path):

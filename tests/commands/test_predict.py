@@ -15,12 +15,11 @@ from PIL import Image
 from fewpatch.commands.predict import predict
 from fewpatch.errors import InputError
 from fewpatch.executors import Executor
-from fewpatch.maps import scan
-from fewpatch.maps import scan_files as store
+from fewpatch.maps import scan, scan_files
 from fewpatch.maps.picture import round_length
 from fewpatch.model.model import load_model
 from fewpatch.patches.loading import find_slides
-from fewpatch.reports.fonts import lettered
+from fewpatch.reports.fonts import choose_font
 from fewpatch.slides.annotations.regions import read_annotations
 from fewpatch.slides.slide import Slide
 
@@ -161,8 +160,8 @@ def test_names_in_any_script_survive(model, slide, out):
     report = result.report.read_text(encoding="utf-8")
     assert "腫瘍" in report
     assert "&amp; &lt;b&gt;" in report
-    assert lettered(names[0], 20)[0] == names[0]
-    assert lettered("a\U0010fffd", 20)[0] == "a[U+10FFFD]"
+    assert choose_font(names[0], 20)[0] == names[0]
+    assert choose_font("a\U0010fffd", 20)[0] == "a[U+10FFFD]"
 
 
 def test_a_rerun_scans_only_what_changed(model, wary_model, slide, out):
@@ -197,7 +196,7 @@ def test_an_interrupted_scan_leaves_nothing_finished(model, wary_model, slide, o
     monkeypatch.setattr(scan.picture, "write_picture", interrupt)
     with pytest.raises(KeyboardInterrupt):
         predict(wary_model, slide, out)
-    assert not store.finished_below(out)
+    assert not scan_files.finished_below(out)
     assert not (out / "slides.csv").exists()
     assert not (out / "one" / "heatmap.png").exists()
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from fewpatch.commands.search import search
 from fewpatch.errors import InputError
 from fewpatch.patches.loading import load
-from fewpatch.retrieval.search import best
+from fewpatch.retrieval.search import top_rows
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +19,7 @@ def model(tmp_path_factory):
 @given(st.lists(st.sampled_from([-np.inf, -1, 0, 0.25, 0.5, 1]), min_size=1, max_size=30), st.integers(1, 40))
 def test_best_agrees_with_a_full_sort(values, k):
     expected = sorted((i for i, value in enumerate(values) if value > -np.inf), key=lambda i: -values[i])[:k]
-    assert best(np.array(values, np.float32), k).tolist() == expected
+    assert top_rows(np.array(values, np.float32), k).tolist() == expected
 
 
 def test_an_example_image_finds_itself_then_its_class(tmp_path, model):

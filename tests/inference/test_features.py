@@ -7,8 +7,8 @@ import tiny
 import torch
 
 from fewpatch.inference import features as embeddings
-from fewpatch.inference.augmented_copies import views_of
-from fewpatch.inference.projection import SpaceSettings, Views, fit_space, sample_rows
+from fewpatch.inference.augmented_copies import augment_copies
+from fewpatch.inference.projection import AugmentedCopies, ProjectionSettings, fit_projection, sample_rows
 from fewpatch.model.encoder import EncoderSettings, new_encoder
 from fewpatch.patches.loading import load
 from fewpatch.patches.readers import joined
@@ -28,8 +28,8 @@ def encoder(seed=0):
 
 
 def test_only_new_patches_are_computed_and_order_does_not_matter(patches, monkeypatch):
-    made, counts, real = encoder(), [], embeddings.features_of
-    monkeypatch.setattr(embeddings, "features_of", lambda r, some: counts.append(len(some)) or real(r, some))
+    made, counts, real = encoder(), [], embeddings.run_encoder
+    monkeypatch.setattr(embeddings, "run_encoder", lambda r, some: counts.append(len(some)) or real(r, some))
     first, order = embeddings.embed(made, patches.take(np.arange(10))), np.r_[np.arange(24)[::-1], 3]
     mixed = embeddings.embed(made, patches.take(order))
     assert counts == [10, 14]
@@ -66,7 +66,7 @@ def test_a_cache_that_cannot_be_written_is_no_obstacle(patches, tmp_path, caplog
 
 
 def test_a_view_depends_only_on_its_patch(patches):
-    of_all, of_one = views_of(patches, 2), views_of(patches.take([5]), 2)
+    of_all, of_one = augment_copies(patches, 2), augment_copies(patches.take([5]), 2)
     assert (of_all.read([5, 29]) == of_one.read([0, 1])).all()
     assert of_all.table["key"].iloc[[5, 29]].tolist() == of_one.table["key"].tolist()
     assert of_all.table["key"].nunique() == 48
@@ -84,9 +84,9 @@ def test_the_space_ignores_what_differs_between_views():
     def seen():
         return np.column_stack([tissue, rng.normal(0, 1, (200, 1)) * np.ones(30)]).astype(np.float16)
 
-    vectors, views = seen(), Views(np.arange(200), seen()[:, None])
+    vectors, views = seen(), AugmentedCopies(np.arange(200), seen()[:, None])
     for invariance, alike in (0, False), (10, True):
-        space = fit_space(vectors, views, SpaceSettings(invariance=invariance))
+        space = fit_projection(vectors, views, ProjectionSettings(invariance=invariance))
         assert ((space(vectors) * space(seen())).sum(1).mean() > 0.9) == alike
 
 
@@ -100,8 +100,8 @@ def test_a_damaged_tile_is_found_on_every_run_and_through_other_readers(patches,
 
 
 def test_a_stopped_run_keeps_what_it_computed(patches, monkeypatch):
-    many = views_of(patches, 8)
-    with closing(embeddings.embed_stream(encoder(), many)) as stream:
+    many = augment_copies(patches, 8)
+    with closing(embeddings.stream_features(encoder(), many)) as stream:
         rows, _ = next(stream)
     monkeypatch.setattr(embeddings, "choose_runtime", None)
     assert 0 < len(embeddings.embed(encoder(), many.take(rows))) < len(many)

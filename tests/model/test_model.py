@@ -14,8 +14,8 @@ from PIL import Image
 from fewpatch.errors import InputError
 from fewpatch.model.encoder import EncoderSettings, new_encoder
 from fewpatch.model.head import Head, HeadInfo
-from fewpatch.model.leakage_record import Seen
-from fewpatch.model.model import Model, load_model, read_header
+from fewpatch.model.leakage_record import LeakageRecord
+from fewpatch.model.model import Model, load_model, read_model_header
 from fewpatch.patches.patchset import PatchSet
 
 
@@ -45,7 +45,7 @@ def test_a_model_survives_its_file(tmp_path_factory, classes, size_px, mpp, head
 
 
 def rewritten(source, path, change):
-    header = read_header(source)
+    header = read_model_header(source)
     change(header)
     safetensors.torch.save_file(safetensors.torch.load_file(source), path, {"fewpatch": json.dumps(header)})
     return path
@@ -110,7 +110,7 @@ def test_overlap_compares_slide_files_by_content_and_loose_patches_by_id():
         return pd.DataFrame(rows, columns=["key", "slide", "slide_key", "patient"])
 
     training = table(("k1", "a", "file-a", "p"), ("k2", "b", "", ""))
-    seen = Seen().including(PatchSet(training, (), 1, None, None), "labelled")
+    seen = LeakageRecord().including(PatchSet(training, (), 1, None, None), "labelled")
     asked = table(
         ("k1", "", "", ""),
         ("x", "renamed", "file-a", ""),

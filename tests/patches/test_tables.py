@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from fewpatch.errors import InputError
 from fewpatch.patches import tables as sheets
-from fewpatch.patches.tables import read_sheet
+from fewpatch.patches.tables import read_table
 from fewpatch.storage.files import write_csv
 
 CLEAN = "path,label,slide\na.png,Tumör,007\nb c.png,None,7\n"
@@ -16,7 +16,7 @@ ROWS = [["a.png", "Tumör", "007"], ["b c.png", "None", "7"]]
 def read(path, content=None):
     if content is not None:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_sheet(path, ["path"], ["label", "slide"])
+    return read_table(path, ["path"], ["label", "slide"])
 
 
 @pytest.mark.parametrize(
@@ -83,11 +83,11 @@ def test_limits(tmp_path, monkeypatch):
     for cell in ("path", "a" * 30_000, "b"):
         book.active.append([cell])
     book.save(workbook := tmp_path / "s.xlsx")
-    monkeypatch.setattr(sheets, "MAX_SHEET_ROWS", 2)
+    monkeypatch.setattr(sheets, "MAX_TABLE_ROWS", 2)
     for path, content in (workbook, None), (tmp_path / "s.csv", CLEAN):
         with pytest.raises(InputError, match="at most 2 rows"):
             read(path, content)
-    monkeypatch.setattr(sheets, "MAX_SHEET_BYTES", workbook.stat().st_size)
+    monkeypatch.setattr(sheets, "MAX_TABLE_BYTES", workbook.stat().st_size)
     with pytest.raises(InputError, match="MiB"):
         read(workbook)
 

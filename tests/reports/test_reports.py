@@ -1,14 +1,16 @@
 import base64
 import io
 import re
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
-from jinja2 import UndefinedError
+from jinja2 import FileSystemLoader, UndefinedError
 from matplotlib.figure import Figure
 from PIL import Image
 
-from fewpatch.reports import chart, contact_sheet, picture, write_report
+from fewpatch.reports import chart, contact_sheet, page, picture, write_report
 
 AWKWARD = "<script>é 腫瘍 $\\frac$ {{ 7*7 }}"
 
@@ -19,15 +21,13 @@ def content(uri):
 
 @pytest.fixture
 def render(tmp_path, monkeypatch):
-    templates = tmp_path / tmp_path.name / "templates"
-    templates.mkdir(parents=True)
-    (templates.parent / "__init__.py").touch()
-    monkeypatch.syspath_prepend(tmp_path)
+    templates = shutil.copytree(Path(page.__file__).with_name("templates"), tmp_path / "templates")
+    monkeypatch.setattr(page, "PackageLoader", lambda package: FileSystemLoader(templates))
 
     def rendered(body, **values):
         source = '{% extends "base.html" %}{% block content %}' + body + "{% endblock %}"
         (templates / "page.html").write_text(source, encoding="utf-8")
-        write_report(tmp_path / "report.html", tmp_path.name, "page.html", **{"title": "Title", **values})
+        write_report(tmp_path / "report.html", "page.html", **{"title": "Title", **values})
         return (tmp_path / "report.html").read_text(encoding="utf-8")
 
     return rendered

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fewpatch.retrieval import active_learning as picking
-from fewpatch.retrieval.active_learning import pick
+from fewpatch.retrieval.active_learning import pick_patches
 
 NONE = np.zeros(0, np.int64)
 
@@ -23,7 +23,7 @@ def test_against_a_naive_greedy_loop(seed, count, labelled):
     def coverage(rows):
         return sum(max([0, *(points[i] @ points[j] for j in rows)]) for i in range(labelled, 30))
 
-    picks = pick(points, count, np.arange(labelled))
+    picks = pick_patches(points, count, np.arange(labelled))
     assert len(set(picks) - set(taken)) == min(count, 30 - labelled) == len(picks)
     for row in picks[:4]:
         assert coverage([*taken, row]) >= max(coverage([*taken, other]) for other in range(30)) - 1e-4
@@ -33,15 +33,15 @@ def test_against_a_naive_greedy_loop(seed, count, labelled):
 def test_first_picks_cover_every_kind_of_tissue(monkeypatch):
     monkeypatch.setattr(picking, "CANDIDATES", 500)
     points, which = clusters([400, 200, 100, 50])
-    assert which[pick(points, 4, NONE)].tolist() == [0, 1, 2, 3]
-    assert which[pick(points, 2, np.array([0]), skip=np.flatnonzero(which == 1))].tolist() == [2, 3]
+    assert which[pick_patches(points, 4, NONE)].tolist() == [0, 1, 2, 3]
+    assert which[pick_patches(points, 2, np.array([0]), skip=np.flatnonzero(which == 1))].tolist() == [2, 3]
 
 
 def test_the_uncertain_the_rare_and_small_slides_come_first():
     points, which = clusters([100, 60, 30])
     unsure = np.array([[1, 0], [1, 0], [0.55, 0.45]], np.float32)[which]
-    assert which[pick(points, 1, NONE, unsure)] == 2
+    assert which[pick_patches(points, 1, NONE, unsure)] == 2
     points, which = clusters([100, 100, 100, 70])
     rare = np.array([[0.9, 0.1]] * 3 + [[0.1, 0.9]], np.float32)[which]
-    assert which[pick(points, 1, NONE, rare)] == 3
-    assert which[pick(points, 1, NONE, groups=which // 3)] == 3
+    assert which[pick_patches(points, 1, NONE, rare)] == 3
+    assert which[pick_patches(points, 1, NONE, groups=which // 3)] == 3

@@ -17,7 +17,7 @@ from fewpatch.slides.tissue import find_tissue, tissue_preview
 def kept(path, size_px=64, rule="detect"):
     slide = Slide(path)
     grid = make_grid(slide, size_px, 0.5)
-    x, y = grid.positions(*np.nonzero(find_tissue(slide, rule).cells(grid)))
+    x, y = grid.positions(*np.nonzero(find_tissue(slide, rule).tiles(grid)))
     return set(zip(x.tolist(), y.tolist(), strict=True))
 
 
@@ -103,7 +103,7 @@ def test_grids_fit_the_slide_and_double_with_its_resolution(mpp, size_px, stride
     assert abs(grid.extent * mpp / 0.5 - size_px) < 1
     assert grid.columns == sum(x + grid.extent <= width for x in range(0, width, grid.stride))
     assert grid.rows == sum(y + grid.extent <= height for y in range(0, height, grid.stride))
-    assert grid.cells(*grid.positions(3, 5)) == (3, 5)
+    assert grid.tile_indices(*grid.positions(3, 5)) == (3, 5)
     fine = make_grid(frame(mpp / 2, 2 * width, 2 * height), size_px, 0.5, stride_px)
     assert (fine.extent, fine.stride, fine.shape) == (2 * grid.extent, 2 * grid.stride, grid.shape)
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fewpatch.errors import InputError
-from fewpatch.storage.files import atomic, cell_text, csv_text, digest, output_folder
+from fewpatch.storage.files import atomic, csv_text, digest, output_folder, unescape_formula
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path):
@@ -22,7 +22,7 @@ def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path):
 def test_text_stays_text_in_a_spreadsheet_and_comes_back(text):
     written = pd.read_csv(io.StringIO(csv_text(pd.DataFrame({"t": [text], "n": [-1.5]}))), dtype=str, na_filter=False)
     assert written["t"][0][0] not in "=+-@"
-    assert (cell_text(written["t"][0]), written["n"][0]) == (text, "-1.5")
+    assert (unescape_formula(written["t"][0]), written["n"][0]) == (text, "-1.5")
 
 
 def test_digests_keep_their_parts_apart():

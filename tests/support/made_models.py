@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fewpatch.inference.runtime import generated_patches
+from fewpatch.inference.runtime import generate_patches
 from fewpatch.model.encoder import EncoderSettings, new_encoder
 from fewpatch.model.head import Head, HeadInfo
 from fewpatch.model.model import Model
@@ -13,7 +13,7 @@ from fewpatch.patches.patchset import PatchSet
 
 
 def random_pixels(count, side=32):
-    return generated_patches(count + 7, side)[np.random.default_rng(1).permutation(count + 7)[:count]]
+    return generate_patches(count + 7, side)[np.random.default_rng(1).permutation(count + 7)[:count]]
 
 
 def patch_set(pixels):

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 import tiny
+import viewing
 from playwright.sync_api import expect, sync_playwright
-from viewer import viewing
 
 from fewpatch.model.model import load_model
 from fewpatch.patches.loading import load

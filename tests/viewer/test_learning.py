@@ -172,10 +172,10 @@ def test_labelling_needs_no_embedding_and_the_slide_on_show_comes_first(slides, 
 
     def prepare(session):
         keep = session.embedder._keep
-        session.embedder._keep = lambda space, rows, vectors: (
+        session.embedder._keep = lambda projection, rows, vectors: (
             go.wait(30),
             order.append(rows),
-            keep(space, rows, vectors),
+            keep(projection, rows, vectors),
         )
 
     with opened(slides, wait=False, prepare=prepare) as viewer:
@@ -197,7 +197,7 @@ def test_a_slide_that_fails_late_does_not_stop_the_others(slides, monkeypatch, t
         read = session.pool.reader.slides[0].read
 
         def failing(*box):
-            if session.embedder.space:
+            if session.embedder.projection:
                 raise InputError("one.tif: damaged")
             return read(*box)
 

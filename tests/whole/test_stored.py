@@ -18,7 +18,7 @@ from safetensors import safe_open
 
 from fewpatch.errors import InputError
 from fewpatch.evaluation.metrics import point_scores
-from fewpatch.maps import scan_files as store
+from fewpatch.maps import scan_files
 from fewpatch.studies.run_files import read_result
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -73,12 +73,12 @@ def test_a_table_keeps_its_columns_and_each_is_documented(fresh, name):
 
 def test_a_stored_heatmap_opens_whole(old):
     folder = old / "heatmaps" / SLIDE
-    scan = store.finished(folder)
-    heatmap = store.read_heatmap(folder, scan)
+    scan = scan_files.finished(folder)
+    heatmap = scan_files.read_heatmap(folder, scan)
     assert (scan.version, len(heatmap), heatmap.classes) == (1, scan.tiles, ("stroma", "tumour"))
     assert heatmap.areas_mm2() == pytest.approx(scan.areas_mm2)
-    assert len(json.loads((folder / store.TILE_SHAPES).read_bytes())["features"]) == scan.tiles
-    assert tifffile.imread(folder / store.PROBABILITY_MAP).shape[0] == 3
+    assert len(json.loads((folder / scan_files.TILE_SHAPES).read_bytes())["features"]) == scan.tiles
+    assert tifffile.imread(folder / scan_files.PROBABILITY_MAP).shape[0] == 3
 
 
 def test_a_stored_verdict_model_gives_its_stored_call(old):

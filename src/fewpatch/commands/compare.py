@@ -16,7 +16,7 @@ from fewpatch.storage.files import PathLike, output_folder, write_csv, write_tex
 from fewpatch.studies.forecast import forecast_s
 from fewpatch.studies.layout import Study, lay_out
 from fewpatch.studies.plan import load_plan
-from fewpatch.studies.report import sentences as findings
+from fewpatch.studies.report import sentences
 from fewpatch.studies.report.curves import draw
 from fewpatch.studies.report.published import Published, load_published
 from fewpatch.studies.report.scores import CELL, cell_table, summary_table, timing_table
@@ -113,7 +113,7 @@ def compare(
                 leftover.unlink(missing_ok=True)
         for caution in study.cautions:  # now, while the user can still stop
             log.warning(caution)
-        log.info("%s %s of %s to do.", findings.design(study), f"{len(cells):,}", counted(len(study.cells), "cell"))
+        log.info("%s %s of %s to do.", sentences.design(study), f"{len(cells):,}", counted(len(study.cells), "cell"))
         failures = run_all(pretrainings, cells, executor, device, folder.absolute())
         return _reported(study, folder, published, failures, {cell.path for cell in cells})
 
@@ -123,7 +123,7 @@ def _planned(study: Study, device: str) -> Planned:
     waiting = {cell.path for cell in cells}
     rows = [(c.method, c.budget, c.seed, c.fold, c.label_count, c.path not in waiting) for c in study.cells]
     seconds = forecast_s(pretrainings, cells, study.pretrainings, pick_device(device))
-    about = "\n".join([findings.design(study), *study.cautions])
+    about = "\n".join([sentences.design(study), *study.cautions])
     return Planned(about, pd.DataFrame(rows, columns=[*CELL, "labels", "done"]), len(pretrainings), seconds)
 
 
@@ -140,8 +140,8 @@ def _reported(
     write_csv(folder / "timings.csv", timing_table(finished))
     scores = summary_table(study, finished, results)
     write_csv(folder / "summary.csv", scores.drop(columns=["score", "score_low", "score_high"]))
-    tables, answer = tables_of(study, scores, published), findings.more_labels(study, results, scores)
-    title, design, cautions = study.plan.title, findings.design(study), study.cautions
+    tables, answer = tables_of(study, scores, published), sentences.more_labels(study, results, scores)
+    title, design, cautions = study.plan.title, sentences.design(study), study.cautions
     if failed:
         cautions = [f"{counted(len(failed), 'cell')} of {len(stored):,} failed, so some runs are missing.", *cautions]
     opening = [f"# {markdown_text(title)}\n", *(f"{markdown_text(text)}\n" for text in (design, *cautions))]
@@ -158,7 +158,7 @@ def _reported(
         by_slide=study.by_slide,
         published=published,
         tables=tables,
-        methods=findings.methods(study),
+        methods=sentences.methods(study),
         failed=failed,
     )
     ran = sum(cell.path in tried for cell, _ in finished)

@@ -11,7 +11,7 @@ import numpy as np
 from fewpatch.console import log, progress
 from fewpatch.errors import FewpatchError, InputError
 from fewpatch.executors import Executor, spread
-from fewpatch.inference.features import embed_stream
+from fewpatch.inference.features import stream_features
 from fewpatch.model.encoder import Encoder
 from fewpatch.model.model import load_model
 from fewpatch.patches.loading import load
@@ -48,7 +48,7 @@ class _Work:
 
     def __call__(self, piece: int, device: str) -> int:
         rows = np.arange(piece * PIECE_PATCHES, min((piece + 1) * PIECE_PATCHES, len(self.pool)))
-        return sum(len(done) for done, _ in embed_stream(self.encoder, self.pool.take(rows), device))
+        return sum(len(done) for done, _ in stream_features(self.encoder, self.pool.take(rows), device))
 
 
 def embed(

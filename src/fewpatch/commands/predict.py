@@ -15,11 +15,11 @@ from fewpatch.executors import Executor, spread
 from fewpatch.inference.classify import classify
 from fewpatch.inference.devices import pick_device
 from fewpatch.inference.runtime import Precision
-from fewpatch.maps import scan_files as store
+from fewpatch.maps import scan_files
 from fewpatch.maps.cohort import list_cohort, trained_on
 from fewpatch.maps.heatmap import prediction_columns
-from fewpatch.maps.scan import Job, Scanner, reason
-from fewpatch.maps.scan_files import Identity, Method, Scan
+from fewpatch.maps.scan import Scanner, ScanTask, reason
+from fewpatch.maps.scan_files import Scan, ScannedSlide, ScanSettings
 from fewpatch.maps.scan_report import cohort_table, write_scan_report
 from fewpatch.model.model import Model, load_model
 from fewpatch.patches.field_of_view import check_mpp, for_model, slide_mpp
@@ -28,7 +28,7 @@ from fewpatch.patches.patchset import PatchSet
 from fewpatch.patches.problems import Problems
 from fewpatch.patches.sources.slide_reader import unreadable_rows
 from fewpatch.patches.sources.slides import SlideOptions
-from fewpatch.reports.fonts import lettered
+from fewpatch.reports.fonts import choose_font
 from fewpatch.slides.slide import Slide
 from fewpatch.storage.files import PathLike, atomic, output_folder, write_csv, write_json
 
@@ -104,7 +104,7 @@ def predict(
     if isinstance(data, PatchSet) or not (paths := find_slides(data)):
         if stride is not None:
             log.warning("--stride is for slides, so it is not used on these patches.")
-        with output_folder(out, store.COMMAND, [store.PATCH_TABLE]) as folder:
+        with output_folder(out, scan_files.COMMAND, [scan_files.PATCH_TABLE]) as folder:
             patches = load(
                 data,
                 mpp=mpp,
@@ -116,14 +116,17 @@ def predict(
                 slide_options=slide_options,
             )
             patches = for_model(patches, model.mpp)
-            return _classify_patches(model, patches, folder / store.PATCH_TABLE, device, precision)
+            return _classify_patches(model, patches, folder / scan_files.PATCH_TABLE, device, precision)
 
     method = _method(model, path, stride, slide_options, precision, notice)
     problems = Problems(str(data), skip_bad=True, quiet=True)
     cohort = list_cohort(Path(data).expanduser(), paths, patients, problems)
-    names = [store.COHORT_TABLE, store.REPORT, method.marks_file, *cohort["folder"]]
-    with output_folder(out, store.COMMAND, names) as folder:
-        for summary in store.COHORT_TABLE, store.REPORT:  # a killed run must not leave these to speak for new scans
+    names = [scan_files.COHORT_TABLE, scan_files.REPORT, method.marks_file, *cohort["folder"]]
+    with output_folder(out, scan_files.COMMAND, names) as folder:
+        for summary in (
+            scan_files.COHORT_TABLE,
+            scan_files.REPORT,
+        ):  # a killed run must not leave these to speak for new scans
             (folder / summary).unlink(missing_ok=True)
         with atomic(folder / method.marks_file) as partial:
             np.save(partial, model.seen.marks)
@@ -133,22 +136,22 @@ def predict(
         _warn_of_namesakes(todo, folder)
         outdated = [name for name in errors if not _still_holds(folder / name, sources[name], method)]
         for name in (*outdated, *(job.folder.name for job in todo)):
-            store.clear(folder / name)
+            scan_files.clear(folder / name)
         scanner = Scanner(model, path, method, slide_options, precision)
         errors |= _scan_all(scanner, todo, executor, device, folder)
         failures = {name: reason(sources[name], error) for name, error in errors.items()}
         scans = {name: scan for name, scan in _current(folder, method).items() if name not in errors}
         table = cohort_table(method.classes, scans, failures)
-        write_csv(folder / store.COHORT_TABLE, table)
+        write_csv(folder / scan_files.COHORT_TABLE, table)
         write_scan_report(folder, method, scans, failures)
     if len(cohort) == 1 and errors:
         raise next(iter(errors.values()))
     return Predicted(
-        folder / store.COHORT_TABLE,
+        folder / scan_files.COHORT_TABLE,
         table,
         failed=len(errors) + problems.failed,
         failures=(*failures.values(), *_left_out(problems.messages)),
-        report=folder / store.REPORT,
+        report=folder / scan_files.REPORT,
         scanned=sum(job.folder.name not in errors for job in todo),
         skipped=len(jobs) - len(todo),
     )
@@ -172,16 +175,16 @@ def _left_out(problems: Sequence[str]) -> list[str]:
 
 def _method(
     model: Model, path: Path | None, stride: int | None, options: SlideOptions, precision: Precision, notice: str | None
-) -> Method:
+) -> ScanSettings:
     mpp = slide_mpp(model.mpp, path or "The model")
     if stride is not None and not 1 <= stride <= model.size_px:
         raise InputError(f"--stride is {stride}. Give 1 to {model.size_px}, the model's patch size in pixels.")
-    if spelt := [name for name in model.classes if lettered(name, 20)[0] != name]:
+    if spelt := [name for name in model.classes if choose_font(name, 20)[0] != name]:
         log.warning(
             f"No font here has the letters of {listed(spelt)}, so heatmap.png spells them as codes. "
             "The report and the other files keep them. Install a font such as Noto Sans CJK."
         )
-    return Method(
+    return ScanSettings(
         model=model.key(),
         classes=model.classes,
         size_px=model.size_px,
@@ -193,7 +196,9 @@ def _method(
     )
 
 
-def _jobs(model: Model, cohort: pd.DataFrame, mpp: float | None, out: Path) -> tuple[list[Job], dict[str, Exception]]:
+def _jobs(
+    model: Model, cohort: pd.DataFrame, mpp: float | None, out: Path
+) -> tuple[list[ScanTask], dict[str, Exception]]:
     """Open every slide first, so that a bad one is named before the long work."""
     slides, errors = {}, dict[str, Exception]()
     with progress("Opening slides", len(cohort)) as advance:
@@ -210,22 +215,24 @@ def _jobs(model: Model, cohort: pd.DataFrame, mpp: float | None, out: Path) -> t
     seen = trained_on(model.seen, [slide.key for slide in slides.values()], list(rows["slide"]), list(rows["patient"]))
     jobs = []
     for slide, row, kind in zip(slides.values(), rows.itertuples(), seen.tolist(), strict=True):
-        identity = Identity(file=slide.path.name, id=row.slide, key=slide.key, patient=row.patient, trained_on=kind)
-        jobs.append(Job(slide, identity, out / row.folder))
+        identity = ScannedSlide(file=slide.path.name, id=row.slide, key=slide.key, patient=row.patient, trained_on=kind)
+        jobs.append(ScanTask(slide, identity, out / row.folder))
     return jobs, errors
 
 
-def _kept(job: Job, method: Method) -> bool:
+def _kept(job: ScanTask, method: ScanSettings) -> bool:
     """Whether the slide's scan is finished. Its record then takes today's patient, which needs no new scan."""
     scan = job.done(method)
     if scan and scan.slide != job.identity:
-        write_json(job.folder / store.RECORD, scan.model_copy(update={"slide": job.identity}).model_dump(mode="json"))
+        write_json(
+            job.folder / scan_files.RECORD, scan.model_copy(update={"slide": job.identity}).model_dump(mode="json")
+        )
     return scan is not None
 
 
-def _still_holds(folder: Path, source: Path, method: Method) -> bool:
+def _still_holds(folder: Path, source: Path, method: ScanSettings) -> bool:
     """Whether a slide that did not open is still the one scanned here. A forgotten --mpp must not cost its results."""
-    if (scan := store.finished(folder)) is None or scan.method != method:
+    if (scan := scan_files.finished(folder)) is None or scan.method != method:
         return False
     try:
         with Slide(source, scan.grid.mpp) as slide:
@@ -234,8 +241,8 @@ def _still_holds(folder: Path, source: Path, method: Method) -> bool:
         return False
 
 
-def _warn_of_namesakes(jobs: Sequence[Job], out: Path) -> None:
-    scans = ((job, store.finished(job.folder)) for job in jobs)
+def _warn_of_namesakes(jobs: Sequence[ScanTask], out: Path) -> None:
+    scans = ((job, scan_files.finished(job.folder)) for job in jobs)
     if names := [job.folder.name for job, scan in scans if scan and scan.slide.key != job.slide.key]:
         log.warning(
             f"{out}: replacing the results of {listed(names)}, which came from other files of the same names. "
@@ -244,7 +251,7 @@ def _warn_of_namesakes(jobs: Sequence[Job], out: Path) -> None:
 
 
 def _scan_all(
-    scanner: Scanner, jobs: Sequence[Job], executor: Executor, device: str, out: Path
+    scanner: Scanner, jobs: Sequence[ScanTask], executor: Executor, device: str, out: Path
 ) -> dict[str, Exception]:
     errors = {}
     # Only the outermost bar is drawn, and for one slide the bar of its tiles says more.
@@ -253,19 +260,19 @@ def _scan_all(
         for job, result in results:
             if isinstance(result, Exception):
                 errors[job.folder.name] = result
-                store.clear(job.folder)
+                scan_files.clear(job.folder)
                 if len(jobs) > 1:
                     log.warning(reason(job.slide.path, result))
             advance(1)
     return errors
 
 
-def _current(out: Path, method: Method) -> dict[str, Scan]:
+def _current(out: Path, method: ScanSettings) -> dict[str, Scan]:
     """The folder's finished scans by this method, with those of earlier runs on other slides."""
-    scans = store.finished_below(out)
+    scans = scan_files.finished_below(out)
     if stale := [name for name, scan in scans.items() if scan.method != method]:
         log.warning(
-            f"{out}: {listed(stale)} came from another model or other settings, and {store.COHORT_TABLE} leaves "
+            f"{out}: {listed(stale)} came from another model or other settings, and {scan_files.COHORT_TABLE} leaves "
             "them out. Scan those slides again, or delete their folders."
         )
     return {name: scan for name, scan in scans.items() if scan.method == method}

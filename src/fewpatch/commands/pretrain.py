@@ -12,10 +12,10 @@ from fewpatch.patches.sources.slides import SlideOptions
 from fewpatch.storage.files import PathLike
 from fewpatch.training.finetune import ranks
 from fewpatch.training.fit import fit_encoder
-from fewpatch.training.options import chosen_recipe
+from fewpatch.training.options import resolve_recipe
 from fewpatch.training.output import model_output
 from fewpatch.training.recipe import Recipe
-from fewpatch.training.weak_labels import LabelBy, weakly_labelled
+from fewpatch.training.weak_labels import LabelBy, assign_weak_labels
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +57,7 @@ def pretrain(
     The options are those of `train`. A killed run resumes.
     """
     changes = {"loop.objective": objective, **(changes or {})}
-    chosen, path = chosen_recipe(recipe, init, backbone, at_mpp, patch_size, steps, changes, seed), Path(out)
+    chosen, path = resolve_recipe(recipe, init, backbone, at_mpp, patch_size, steps, changes, seed), Path(out)
     with ranks.joined(device) as mine, model_output(path, encoder=True, init=chosen.init_file) as checkpoint:
         images = load(
             data,
@@ -68,7 +68,7 @@ def pretrain(
             tiles="all",
             slide_options=slide_options,
         )
-        patches, kind = weakly_labelled(images, label_by)
+        patches, kind = assign_weak_labels(images, label_by)
         if kind == "folder" and label_by == "auto":
             log.warning("Each folder is taken to be one slide. If the folders are classes, give --label-by image.")
         fitted = fit_encoder(patches, chosen, seed=seed, device=mine, checkpoint=checkpoint)

@@ -8,11 +8,11 @@ import pandas as pd
 
 from fewpatch.errors import InputError
 from fewpatch.model.model import Model, load_model
-from fewpatch.patches.label_tables import label_sheet
+from fewpatch.patches.label_tables import make_label_table
 from fewpatch.patches.loading import Data, load
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.patches.sources.slides import SlideOptions, patches_at
-from fewpatch.patches.tables import read_sheet
+from fewpatch.patches.tables import read_table
 from fewpatch.retrieval.pool import encoder_of, field_of
 from fewpatch.retrieval.search import rank_by_similarity
 from fewpatch.slides.readers.formats import is_slide
@@ -80,7 +80,7 @@ def search(
     else:
         with output_folder(sheet.parent, "search", [sheet.name]):
             pool, hits = find()
-            write_csv(sheet, label_sheet(hits, sheet, mpp).assign(similarity=hits["similarity"].to_numpy()))
+            write_csv(sheet, make_label_table(hits, sheet, mpp).assign(similarity=hits["similarity"].to_numpy()))
     return Hits(hits[["id", "label", "slide", "source", "x", "y", "similarity"]], len(pool), sheet, pool.failed)
 
 
@@ -89,7 +89,7 @@ def _spare_labels(sheet: Path, pool: PatchSet) -> None:
     table = pool.labelled().table
     columns = table["source"], table["x"], table["y"], table["label"]
     own = {(Path(source).name, str(x), str(y), label) for source, x, y, label in zip(*columns, strict=True)}
-    for row in read_sheet(sheet, ["path", "label"], ["x", "y"]).itertuples():
+    for row in read_table(sheet, ["path", "label"], ["x", "y"]).itertuples():
         if row.label and (Path(row.path).name, row.x or "-1", row.y or "-1", row.label) not in own:
             raise InputError(f"{sheet} holds labels that {pool.name} does not. Move it, or choose another -o.")
 

@@ -9,19 +9,19 @@ import shapely
 
 from fewpatch.errors import InputError
 from fewpatch.inference.classify import from_features
-from fewpatch.inference.features import embed
-from fewpatch.inference.projection import SpaceSettings, sample_rows
+from fewpatch.inference.features import extract_features
+from fewpatch.inference.projection import ProjectionSettings, sample_rows
 from fewpatch.model.model import Model, load_model
-from fewpatch.patches.label_tables import label_sheet
+from fewpatch.patches.label_tables import make_label_table
 from fewpatch.patches.loading import Data, load
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.patches.sources.pcam import find_pcam
 from fewpatch.patches.sources.slide_reader import unreadable_rows
 from fewpatch.patches.sources.slides import SlideOptions
-from fewpatch.patches.tables import read_sheet
+from fewpatch.patches.tables import read_table
 from fewpatch.reports import contact_sheet
-from fewpatch.retrieval.active_learning import MAX_PICKS, pick
-from fewpatch.retrieval.pool import encoder_of, field_of, pool_space
+from fewpatch.retrieval.active_learning import MAX_PICKS, pick_patches
+from fewpatch.retrieval.pool import encoder_of, field_of, learn_pool_projection
 from fewpatch.slides.annotations.qupath import feature, write_features
 from fewpatch.slides.slide import Slide
 from fewpatch.storage.files import PathLike, atomic, output_folder, write_csv
@@ -81,7 +81,7 @@ def suggest(
     patch_size, at_mpp = field_of(known, backbone, patch_size, at_mpp)
     pictures, boxes = sheet.with_suffix(".png"), sheet.with_name(f"{sheet.stem}-qupath")
     with output_folder(sheet.parent, "suggest", [sheet.name, pictures.name, boxes.name]):
-        if sheet.exists() and (read_sheet(sheet, ["label"])["label"] != "").any():
+        if sheet.exists() and (read_table(sheet, ["label"])["label"] != "").any():
             raise InputError(f"{sheet} already holds labels. Choose another -o, and add --labels {sheet} to keep them.")
         patches = load(
             data,
@@ -100,7 +100,7 @@ def suggest(
         if known:
             done = done | known.seen.overlap(patches.table)["pixels"].to_numpy()
         new = _choose(patches, done, max(pool, n), n, known, backbone, seed, device)
-        table = label_sheet(pd.concat([earlier, new.table.assign(label="")]), sheet, mpp)
+        table = make_label_table(pd.concat([earlier, new.table.assign(label="")]), sheet, mpp)
         captions = [str(line) for line in range(len(earlier) + 2, len(table) + 2)]
         with atomic(pictures) as partial:
             contact_sheet(new.read(np.arange(len(new))), captions).save(partial)
@@ -133,11 +133,13 @@ def _choose(
         raise InputError(f"{patches.name}: every patch is labelled already, or the model trained on it. Give more.")
     rows = np.union1d(*(some[sample_rows(patches.take(some), pool)] for some in (fresh, np.flatnonzero(done))))
     patches, encoder = patches.take(rows), encoder_of(model, backbone, patches.size_px)
-    vectors = embed(encoder, patches, device)
-    points = pool_space(encoder, patches, SpaceSettings(), device)[0](vectors)
+    vectors = extract_features(encoder, patches, device)
+    embeddings = learn_pool_projection(encoder, patches, ProjectionSettings(), device)[0](vectors)
     probabilities = from_features(model, vectors).probabilities if model else None
     return patches.take(
-        pick(points, count, np.flatnonzero(done[rows]), probabilities, patches.groups, unreadable_rows(patches), seed)
+        pick_patches(
+            embeddings, count, np.flatnonzero(done[rows]), probabilities, patches.groups, unreadable_rows(patches), seed
+        )
     )
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from fewpatch.errors import InputError
 from fewpatch.evaluation.estimate import NOT_ESTIMATED, Estimate
-from fewpatch.model.model import Model, read_header
+from fewpatch.model.model import Model, read_model_header
 from fewpatch.patches.loading import Data, load
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.patches.sources.slides import SlideOptions
@@ -18,7 +18,7 @@ from fewpatch.patches.splits import draw_labels
 from fewpatch.storage.files import PathLike, csv_text, digest, write_text
 from fewpatch.training.finetune import ranks
 from fewpatch.training.fit import Fitted, fit
-from fewpatch.training.options import chosen_recipe
+from fewpatch.training.options import resolve_recipe
 from fewpatch.training.output import model_output
 from fewpatch.training.recipe import Recipe
 
@@ -70,7 +70,7 @@ def train(
     `init` is "random", "imagenet" or an encoder file. `mpp` is the resolution of files that state none, and `at_mpp`
     the one to work at. `changes` overrides keys of the recipe, as in {"loop.batch": 16}.
     """
-    chosen, path = chosen_recipe(recipe, init, backbone, at_mpp, patch_size, steps, changes, seed), Path(out)
+    chosen, path = resolve_recipe(recipe, init, backbone, at_mpp, patch_size, steps, changes, seed), Path(out)
     with ranks.joined(device) as mine, model_output(path, encoder=False, init=chosen.init_file) as checkpoint:
         if ranks.world() > 1 and chosen.loop is None:
             raise InputError(f"recipe {chosen.name}: it takes no steps to share among ranks. Run it without torchrun.")
@@ -94,7 +94,7 @@ def train(
 
 def _store(fitted: Fitted, path: Path) -> Path | None:
     """Write the model and any doubtful labels. An earlier list is replaced only if nobody has typed in it."""
-    untouched = (read_header(path) or {}).get("provenance", {}).get("doubtful")
+    untouched = (read_model_header(path) or {}).get("provenance", {}).get("doubtful")
     names = (path.with_name(f"{path.name}.doubtful{f'-{number}' if number > 1 else ''}.csv") for number in count(1))
     sheet = next(name for name in names if not name.exists() or digest(name.read_bytes()) == untouched)
     text = "" if fitted.doubtful is None or fitted.doubtful.empty else csv_text(fitted.doubtful)

@@ -10,13 +10,13 @@ import pandas as pd
 
 from fewpatch.console import counted, listed, log, progress
 from fewpatch.errors import InputError
-from fewpatch.maps import scan_files as store
+from fewpatch.maps import scan_files
 from fewpatch.maps.scan_files import Scan
 from fewpatch.maps.verdict.labels import MIN_PATIENTS, choose_lesion, labelled_slides
 from fewpatch.maps.verdict.lesions import FEATURES, Lesions, find_lesions
 from fewpatch.maps.verdict.model import (
     FOLDS,
-    Estimate,
+    VerdictEstimate,
     VerdictModel,
     fit_linear,
     held_out_calls,
@@ -26,7 +26,7 @@ from fewpatch.maps.verdict.model import (
 )
 from fewpatch.maps.verdict.report import lesion_features, write_verdict_report
 from fewpatch.patches.problems import Problems
-from fewpatch.patches.tables import read_sheet
+from fewpatch.patches.tables import read_table
 from fewpatch.slides.annotations.qupath import write_features
 from fewpatch.storage.files import PathLike, exclusive, output_folder, write_csv, write_json
 
@@ -125,16 +125,16 @@ def verdict_train(
     with exclusive(path.with_name(f".{path.name}.lock"), path), progress("Measuring lesions", len(scans)) as advance:
         rows = []
         for name, scan in scans.items():
-            rows.append(find_lesions(store.read_heatmap(folder / name, scan), lesion, threshold).features)
+            rows.append(find_lesions(scan_files.read_heatmap(folder / name, scan), lesion, threshold).features)
             advance(1)
         measured = pd.DataFrame(rows, columns=FEATURES)
-        features, cell_mm = measured.to_numpy(), method.stride_px * method.mpp / 1000
+        features, step_mm = measured.to_numpy(), method.stride_px * method.mpp / 1000
         targets, classes = pd.factorize(slides["label"], sort=True)
         folds = min(FOLDS, int(patients.min()))
-        calls = held_out_calls(features, targets, groups, cell_mm, folds, seed)
+        calls = held_out_calls(features, targets, groups, step_mm, folds, seed)
         confusion = np.bincount(targets * len(classes) + calls, minlength=len(classes) ** 2).reshape(len(classes), -1)
         accuracy, independent = float(np.mean(calls == targets)), int(groups.max()) + 1
-        estimate = Estimate(
+        estimate = VerdictEstimate(
             slides=len(slides),
             groups=independent,
             grouped_by="patient" if (slides["patient"] != "").any() else "slide",
@@ -150,7 +150,7 @@ def verdict_train(
             threshold=threshold,
             patch_model=method.model,
             stride_px=method.stride_px,
-            linear=fit_linear(features, targets, cell_mm),
+            linear=fit_linear(features, targets, step_mm),
             estimate=estimate,
             slide_keys=tuple(sorted(scan.slide.key for scan in scans.values())),
         )
@@ -164,22 +164,26 @@ def verdict_predict(verdict_model: PathLike, heatmaps: PathLike, out: PathLike) 
     scans = _scans(source)
     _require_method(source, scans, model.patch_model, model.stride_px, str(verdict_model))
     failures = _unfinished(source, scans)
-    names = _VERDICTS, _LESION_TABLE, _LESION_SHAPES, store.REPORT
+    names = _VERDICTS, _LESION_TABLE, _LESION_SHAPES, scan_files.REPORT
     with output_folder(out, "verdict predict", names) as folder, progress("Calling slides", len(scans)) as advance:
-        for old in (folder / _VERDICTS, folder / store.REPORT, *folder.glob(f"{_LESION_SHAPES}/*.lesions.geojson")):
+        for old in (
+            folder / _VERDICTS,
+            folder / scan_files.REPORT,
+            *folder.glob(f"{_LESION_SHAPES}/*.lesions.geojson"),
+        ):
             old.unlink(missing_ok=True)
         rows, tables = [], {}
         for name, scan in scans.items():
-            lesions = find_lesions(store.read_heatmap(source / name, scan), model.lesion, model.threshold)
+            lesions = find_lesions(scan_files.read_heatmap(source / name, scan), model.lesion, model.threshold)
             write_features(folder / _LESION_SHAPES / f"{name}.lesions.geojson", lesion_features(lesions, model, scan))
             rows.append({"slide": name, **_call(model, scan, lesions)})
             tables[name] = lesions.table
             advance(1)
         table = pd.DataFrame(rows).astype({"lesion_count": int}).round(6)
         write_csv(folder / _LESION_TABLE, pd.concat(tables, names=["slide"]).reset_index("slide").round(6))
-        write_verdict_report(folder / store.REPORT, source, model, scans, table, failures)
+        write_verdict_report(folder / scan_files.REPORT, source, model, scans, table, failures)
         write_csv(folder / _VERDICTS, table)
-    return Verdicts(folder / _VERDICTS, table, folder / store.REPORT, failures)
+    return Verdicts(folder / _VERDICTS, table, folder / scan_files.REPORT, failures)
 
 
 def _call(model: VerdictModel, scan: Scan, lesions: Lesions) -> dict[str, Any]:
@@ -199,7 +203,7 @@ def _call(model: VerdictModel, scan: Scan, lesions: Lesions) -> dict[str, Any]:
 
 
 def _scans(folder: Path) -> dict[str, Scan]:
-    if not (scans := store.finished_below(folder)):
+    if not (scans := scan_files.finished_below(folder)):
         raise InputError(
             f"{folder}: no finished heatmaps here. Give the folder that `fewpatch predict` wrote for slides."
         )
@@ -208,11 +212,13 @@ def _scans(folder: Path) -> dict[str, Scan]:
 
 def _unfinished(folder: Path, scans: Mapping[str, Scan]) -> tuple[str, ...]:
     """The slides that `predict` was given or began, and did not finish."""
-    names = {path.parent.name for name in (store.RECORD, store.TILES) for path in folder.glob(f"*/{name}")}
-    if (table := folder / store.COHORT_TABLE).exists():
-        names |= set(read_sheet(table, ["slide"])["slide"])
+    names = {path.parent.name for name in (scan_files.RECORD, scan_files.TILES) for path in folder.glob(f"*/{name}")}
+    if (table := folder / scan_files.COHORT_TABLE).exists():
+        names |= set(read_table(table, ["slide"])["slide"])
     else:
-        log.warning(f"{folder}: {store.COHORT_TABLE} is missing, so `fewpatch predict` may not have finished here.")
+        log.warning(
+            f"{folder}: {scan_files.COHORT_TABLE} is missing, so `fewpatch predict` may not have finished here."
+        )
     return tuple(sorted(names - set(scans)))
 
 

@@ -16,7 +16,7 @@ from fewpatch.patches.patchset import UNLABELLED
 from fewpatch.patches.sources.slides import SlideOptions
 from fewpatch.retrieval.pool import field_of
 from fewpatch.storage.files import PathLike
-from fewpatch.training.options import chosen_recipe
+from fewpatch.training.options import resolve_recipe
 from fewpatch.training.recipe import Recipe, load_recipe
 from fewpatch.viewer.server import listen, serving
 from fewpatch.viewer.session import Session, default_project, open_project
@@ -62,7 +62,7 @@ def view(
             f"recipe {load_recipe(recipe).name}: the viewer keeps the encoder frozen. Label with --recipe quick, "
             "export the labels, and give those to `fewpatch train` with this recipe."
         )
-    chosen = load_recipe(recipe) if known else chosen_recipe(recipe, None, backbone, at_mpp, size_px, None, None, 0)
+    chosen = load_recipe(recipe) if known else resolve_recipe(recipe, None, backbone, at_mpp, size_px, None, None, 0)
     if not known:
         size_px, at_mpp = chosen.patch_size, chosen.mpp
     with listen(port) as listener, open_project(project or default_project(data)) as store:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from fewpatch.inference.projection import Points
+from fewpatch.inference.projection import Embeddings
 from fewpatch.patches.patchset import PatchSet, Rows
 from fewpatch.patches.splits import group_folds, stratified_folds
 
@@ -28,7 +28,7 @@ class Estimate:
         return f"Estimated accuracy: {figures}, {self.method}. {self.caveat}".strip()
 
 
-def estimate_from(probabilities: Points, patches: PatchSet, method: str, caveat: str = "") -> Estimate:
+def estimate_from(probabilities: Embeddings, patches: PatchSet, method: str, caveat: str = "") -> Estimate:
     right = pd.Series(probabilities.argmax(1) == patches.targets)
     return Estimate(
         float(right.mean()), float(right.groupby(patches.targets).mean().mean()), len(right), method, caveat
@@ -63,7 +63,7 @@ def inner_folds(patches: PatchSet, most: int, seed: int) -> InnerFolds:
     return InnerFolds(stratified_folds(patches, count, seed), f"cross-validated over patches in {count} folds", caveat)
 
 
-def doubtful_labels(held_out: Points, patches: PatchSet) -> pd.DataFrame:
+def find_label_errors(held_out: Embeddings, patches: PatchSet) -> pd.DataFrame:
     """The labels that a model trained without them finds least likely, the most doubtful first.
 
     A label is not doubted merely because its class was absent from that model's training.

@@ -8,7 +8,7 @@ import numpy.typing as npt
 import pandas as pd
 
 from fewpatch.console import counted, listed
-from fewpatch.model.leakage_record import Seen
+from fewpatch.model.leakage_record import LeakageRecord
 from fewpatch.patches.patchset import PatchSet
 
 
@@ -63,7 +63,9 @@ class Overlap:
             )
 
 
-def find_overlap(seen: Seen, patches: PatchSet, right: npt.NDArray[np.bool_]) -> tuple[Overlap, dict[str, pd.Series]]:
+def find_overlap(
+    seen: LeakageRecord, patches: PatchSet, right: npt.NDArray[np.bool_]
+) -> tuple[Overlap, dict[str, pd.Series]]:
     """The overlap, and for each role a column that gives each patch's closest tie: pixels, slide, patient or ""."""
     found = {role: seen.overlap(patches.table, role) for role in ("labelled", "unlabelled")}
     tied = {role: flags.any(axis=1).to_numpy() for role, flags in found.items()}

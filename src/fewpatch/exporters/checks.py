@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fewpatch.errors import FewpatchError
-from fewpatch.inference.runtime import generated_patches
+from fewpatch.inference.runtime import generate_patches
 from fewpatch.model.model import Model
 from fewpatch.model.pixels import to_unit
 
@@ -20,7 +20,7 @@ MAX_LOG_DIFFERENCE = 0.05  # probabilities near 0 and 1 would hide a fault from 
 
 @torch.no_grad()
 def check_export(model: Model, exported: Callable[[Tensor], Tensor], to: Target) -> float:
-    images = to_unit(torch.from_numpy(generated_patches(CHECKED_PATCHES, model.size_px))).contiguous()
+    images = to_unit(torch.from_numpy(generate_patches(CHECKED_PATCHES, model.size_px))).contiguous()
     expected = (model(images).softmax(1) if model.classes else model.encoder(images)).numpy()
     # Two sizes of batch, neither of them the traced one.
     found = torch.cat([exported(images[:1]), exported(images[1:])]).numpy()

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 
-class Classifier:
+class ExportedModel:
     """Maps RGB in 0..1, (batch, 3, size_px, size_px), to probabilities (batch, classes), or to features."""
 
     def __init__(self, folder: Path) -> None:
@@ -63,7 +63,7 @@ class Classifier:
 
 
 if __name__ == "__main__":
-    classifier = Classifier(Path(__file__).resolve().parent)
+    classifier = ExportedModel(Path(__file__).resolve().parent)
     classes, side = classifier.settings["classes"], classifier.settings["size_px"]
     for path in sys.argv[1:]:
         pixels = np.array(Image.open(path).convert("RGB"))

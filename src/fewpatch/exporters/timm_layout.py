@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fewpatch.exporters.standalone_script import Classifier
+from fewpatch.exporters.standalone_script import ExportedModel
 from fewpatch.model.head import PROXY_SCALE, Head
 from fewpatch.model.model import Model
-from fewpatch.model.pixels import turn
+from fewpatch.model.pixels import apply_symmetry
 from fewpatch.storage.files import write_bytes, write_json
 
 
@@ -54,7 +54,7 @@ def write_timm(model: Model, folder: Path) -> Callable[[Tensor], Tensor]:
     if model.classes:
         _save(_plain(model.head), folder / "head.safetensors")
     write_bytes(folder / "classify.py", files("fewpatch.exporters").joinpath("standalone_script.py").read_bytes())
-    return Classifier(folder)
+    return ExportedModel(folder)
 
 
 def _plain(head: Head) -> dict[str, Tensor]:
@@ -75,5 +75,5 @@ def _as_rotation(index: int) -> tuple[bool, int]:
     return next(
         (mirror, quarters)
         for mirror, quarters in product((False, True), range(4))
-        if (square.flip(3) if mirror else square).rot90(quarters, (2, 3)).equal(turn(square, index))
+        if (square.flip(3) if mirror else square).rot90(quarters, (2, 3)).equal(apply_symmetry(square, index))
     )

@@ -6,14 +6,14 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fewpatch.model.pixels import Restain, draw_stains, to_unit, turn
+from fewpatch.model.pixels import Restain, apply_symmetry, draw_stains, to_unit
 from fewpatch.patches.patchset import PatchSet, Pixels, Rows
 from fewpatch.storage.files import digest
 
 STAIN_STRENGTH = 0.25
 
 
-def views_of(patches: PatchSet, count: int) -> PatchSet:
+def augment_copies(patches: PatchSet, count: int) -> PatchSet:
     """Views 1 to `count` of every patch: all first views, then all second ones.
 
     A view depends only on the patch's content, so its embedding can be cached like any other.
@@ -33,5 +33,7 @@ class _Reader:
         uniform = np.stack([np.random.default_rng(int(self.keys[row], 16)).random(6) for row in rows])
         stains = torch.from_numpy(draw_stains(uniform, STAIN_STRENGTH))
         images = Restain()(to_unit(torch.from_numpy(self.patches.read(originals))), stains)
-        turned = torch.cat([turn(image[None], int(view) + 1) for image, view in zip(images, views, strict=True)])
+        turned = torch.cat(
+            [apply_symmetry(image[None], int(view) + 1) for image, view in zip(images, views, strict=True)]
+        )
         return (255 * turned).round().byte().permute(0, 2, 3, 1).contiguous().numpy()

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from fewpatch.console import progress
 from fewpatch.inference.devices import pick_device
-from fewpatch.inference.runtime import Precision, Runtime, choose_runtime, features_of, kept_runtime
+from fewpatch.inference.runtime import Precision, Runtime, cached_runtime, choose_runtime, run_encoder
 from fewpatch.model.model import Model
 from fewpatch.patches.patchset import PatchSet, Rows
 
-Scores = npt.NDArray[np.float32]
+Floats32 = npt.NDArray[np.float32]
 
 CHECKED_PATCHES = 32
 MAX_MEAN_DRIFT = 0.02  # of the probability that moves most in each patch
@@ -26,20 +26,20 @@ MAX_NEAR_TIES = 0.25  # with more, running them twice would cost what was saved
 class Predictions:
     """`probabilities` is (patches, classes). `novelty` is (patches,), and above 1 where unlike all training data."""
 
-    probabilities: Scores
-    novelty: Scores
+    probabilities: Floats32
+    ood: Floats32
     runtime: str = ""
 
     @property
     def unfamiliar(self) -> npt.NDArray[np.bool_]:
-        return self.novelty > 1
+        return self.ood > 1
 
 
 @torch.no_grad()
 def from_features(model: Model, features: Tensor | npt.NDArray[np.floating]) -> Predictions:
     """Predictions from the features (patches, width) that the model's encoder gave, such as cached embeddings."""
     features = torch.as_tensor(features).float()
-    return Predictions(model.head(features).softmax(1).numpy(), model.novelty(features).numpy())
+    return Predictions(model.head(features).softmax(1).numpy(), model.ood(features).numpy())
 
 
 def classify(
@@ -51,7 +51,7 @@ def classify(
     """
     device = pick_device(device)
     probabilities = np.empty((len(patches), len(model.classes)), np.float32)
-    novelty = np.empty(len(patches), np.float32)
+    ood = np.empty(len(patches), np.float32)
     if len(patches) <= 4 * CHECKED_PATCHES:
         precision = "float32"  # checking anything faster would cost what it saves
     error = 0.0
@@ -67,13 +67,13 @@ def classify(
         waiting: list[Tensor] = []
         start = done = 0
         with progress(description, len(rows)) as advance:
-            for features in features_of(runtime, patches.take(rows)):
+            for features in run_encoder(runtime, patches.take(rows)):
                 waiting.append(features)
                 done += len(features)
                 advance(len(features))
                 if done - start >= HEAD_ROWS or done == len(rows):
                     some, where = from_features(model, torch.cat(waiting)), rows[start:done]
-                    probabilities[where], novelty[where] = some.probabilities, some.novelty
+                    probabilities[where], ood[where] = some.probabilities, some.ood
                     waiting, start = [], done
 
     runtime = choose_runtime(model.encoder, patches, device, precision, agrees, CHECKED_PATCHES, allow_int8=True)
@@ -82,24 +82,24 @@ def classify(
         fast, leads = probabilities.copy(), _leads(probabilities, probabilities)
         settled = np.zeros(len(patches), bool)
         while len(rows := np.flatnonzero(~settled & _near_ties(leads, error))):
-            fill(kept_runtime(model.encoder, device, torch.float32), rows, "Settling near ties")
+            fill(cached_runtime(model.encoder, device, torch.float32), rows, "Settling near ties")
             settled[rows] = True
             # Near ties may be of a tissue that the sample missed, and show a larger error than it did.
             error = _lead_error(fast[settled], probabilities[settled])
-    return Predictions(probabilities, novelty, runtime.name)
+    return Predictions(probabilities, ood, runtime.name)
 
 
-def _leads(probabilities: Scores, ranking: Scores) -> Scores:
+def _leads(probabilities: Floats32, ranking: Floats32) -> Floats32:
     """By how much, in logits, each patch's first class in `ranking` leads its second."""
     pair = np.take_along_axis(probabilities, ranking.argsort(1)[:, -2:], axis=1)
     return np.asarray(np.diff(np.log(pair.clip(1e-30)))[:, 0], np.float32)
 
 
-def _lead_error(fast: Scores, exact: Scores) -> float:
+def _lead_error(fast: Floats32, exact: Floats32) -> float:
     return float(np.sqrt(np.mean((_leads(fast, exact) - _leads(exact, exact)) ** 2)))
 
 
-def _near_ties(leads: Scores, error: float) -> npt.NDArray[np.bool_]:
+def _near_ties(leads: Floats32, error: float) -> npt.NDArray[np.bool_]:
     """The fewest patches to run again, if leads have normal errors of this size, to expect MAX_CHANGED in the rest."""
     safest_first = np.argsort(-leads, kind="stable")
     chances = torch.special.ndtr(torch.from_numpy(-leads[safest_first] / max(error, 1e-12))).numpy()

@@ -16,14 +16,14 @@ from torch.nn import functional as F
 
 from fewpatch.console import log, progress
 from fewpatch.inference.devices import pick_device
-from fewpatch.inference.runtime import choose_runtime, features_of
+from fewpatch.inference.runtime import choose_runtime, run_encoder
 from fewpatch.model.encoder import Encoder
 from fewpatch.patches.patchset import PatchSet, Rows
 from fewpatch.patches.sources.slide_reader import unreadable_rows
 from fewpatch.storage import cache
 from fewpatch.storage.files import digest, write_bytes
 
-Vectors = npt.NDArray[np.float16]
+Features = npt.NDArray[np.float16]
 
 SHARD_ROWS = 1024  # the most that a killed run loses
 CHECKED_PATCHES = 4
@@ -31,19 +31,19 @@ MIN_COSINE = 0.99
 FLOAT16_MAX = 65504.0
 
 
-def embed(encoder: Encoder, patches: PatchSet, device: str | torch.device = "auto") -> Vectors:
+def extract_features(encoder: Encoder, patches: PatchSet, device: str | torch.device = "auto") -> Features:
     """Features (len(patches), encoder.width). Only patches that this encoder has not met before are computed."""
     vectors = np.empty((len(patches), encoder.width), np.float16)
     with progress("Embedding patches", len(patches)) as advance:
-        for rows, some in embed_stream(encoder, patches, device):
+        for rows, some in stream_features(encoder, patches, device):
             vectors[rows] = some
             advance(len(rows))
     return vectors
 
 
-def embed_stream(
+def stream_features(
     encoder: Encoder, patches: PatchSet, device: str | torch.device = "auto"
-) -> Iterator[tuple[Rows, Vectors]]:
+) -> Iterator[tuple[Rows, Features]]:
     """Yield (positions, their features) until each patch has come once: the cached ones, then the rest in order."""
     device = pick_device(device)
     key = digest(encoder.key(), patches.size_px, patches.mpp)  # not the device: a GPU may embed for a laptop
@@ -59,7 +59,7 @@ def embed_stream(
     rows = np.flatnonzero(missing)
     todo = patches.take(rows)
     runtime = choose_runtime(encoder, todo, device, "auto", _close, CHECKED_PATCHES)
-    unsaved: list[Vectors] = []
+    unsaved: list[Features] = []
     saved = done = 0
 
     def save() -> None:
@@ -72,7 +72,7 @@ def embed_stream(
             _write_shard(folder, part.table["key"].iloc[readable].tolist(), vectors[readable])
 
     try:
-        for features in features_of(runtime, todo):
+        for features in run_encoder(runtime, todo):
             vectors = features.clamp(-FLOAT16_MAX, FLOAT16_MAX).half().numpy()
             start, done = done, done + len(vectors)
             unsaved.append(vectors)
@@ -88,7 +88,7 @@ def _close(fast: Tensor, exact: Tensor) -> bool:
     return bool(F.cosine_similarity(fast, exact).min() >= MIN_COSINE)
 
 
-def _read_shard(path: Path, keys: pd.Index, missing: npt.NDArray[np.bool_]) -> tuple[Rows, Vectors] | None:
+def _read_shard(path: Path, keys: pd.Index, missing: npt.NDArray[np.bool_]) -> tuple[Rows, Features] | None:
     """The wanted patches that a shard holds. It is named by its content, so damage shows, and it is then dropped."""
     try:
         with safe_open(path, "np") as file:
@@ -110,7 +110,7 @@ def _read_shard(path: Path, keys: pd.Index, missing: npt.NDArray[np.bool_]) -> t
     return None
 
 
-def _write_shard(folder: Path, keys: list[str], vectors: Vectors) -> None:
+def _write_shard(folder: Path, keys: list[str], vectors: Features) -> None:
     distinct, first = np.unique(keys, return_index=True)
     names, vectors = "\n".join(distinct).encode(), vectors[first]
     data = safetensors.numpy.save({"keys": np.frombuffer(names, np.uint8), "vectors": vectors})

@@ -129,7 +129,7 @@ class Int8ResNet:
                 maps = _Maps(exact, self.stages[-1][-1](maps.levels), step)
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        return self.encoder.over_turns(self._features, self._levels(pixels))
+        return self.encoder.average_over_symmetries(self._features, self._levels(pixels))
 
     def _features(self, levels: Tensor) -> Tensor:
         wanted = self.encoder.indices or [len(self.stages)]

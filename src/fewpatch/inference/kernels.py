@@ -32,7 +32,7 @@ def can_rebuild(encoder: Encoder) -> bool:
     return type(encoder.network) in (ResNet, VisionTransformer) and leaves <= _PLAIN_LAYERS
 
 
-def rebuilt(encoder: Encoder, dtype: torch.dtype, int8: bool = False) -> Encoder:
+def rebuild_for_onednn(encoder: Encoder, dtype: torch.dtype, int8: bool = False) -> Encoder:
     """A copy whose layers compute in `dtype`, with batch norm folded in. With `int8`, a ViT's blocks use that.
 
     Its first call prepares the layers, and must not be made from two threads.

@@ -10,19 +10,19 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 from torch.nn import functional as F
 
-from fewpatch.inference.augmented_copies import views_of
-from fewpatch.inference.features import Vectors, embed
+from fewpatch.inference.augmented_copies import augment_copies
+from fewpatch.inference.features import Features, extract_features
 from fewpatch.model.encoder import Encoder
 from fewpatch.patches.patchset import PatchSet, Rows
 from fewpatch.settings import Settings
 
-Points = npt.NDArray[np.float32]
+Embeddings = npt.NDArray[np.float32]
 
 FITTED_ROWS = 2000  # more patches than this do not change the main directions
 CHUNK_ROWS = 4096
 
 
-class SpaceSettings(Settings):
+class ProjectionSettings(Settings):
     dimensions: PositiveInt = 384
     views: NonNegativeInt = 3  # of one patch, at most
     view_budget: PositiveInt = 512  # views in all
@@ -30,26 +30,26 @@ class SpaceSettings(Settings):
 
 
 @dataclass(frozen=True, eq=False)
-class Views:
+class AugmentedCopies:
     """`vectors[i, j]` are the features of view j of the patch at position `rows[i]`."""
 
     rows: Rows
-    vectors: Vectors
+    vectors: Features
 
-    def within(self, rows: Rows) -> "Views":
+    def within(self, rows: Rows) -> "AugmentedCopies":
         """The views of the patches at these sorted positions, numbered as `PatchSet.take` would number them."""
         kept = np.isin(self.rows, rows)
-        return Views(np.searchsorted(rows, self.rows[kept]), self.vectors[kept])
+        return AugmentedCopies(np.searchsorted(rows, self.rows[kept]), self.vectors[kept])
 
 
 @dataclass(frozen=True, eq=False)
-class Space:
+class Projection:
     """A point is `(features - centre) @ matrix`, scaled to unit length."""
 
     centre: Tensor
     matrix: Tensor
 
-    def __call__(self, vectors: npt.NDArray[np.floating]) -> Points:
+    def __call__(self, vectors: npt.NDArray[np.floating]) -> Embeddings:
         """Features (n, width) to points (n, dimensions)."""
         chunks = torch.from_numpy(vectors).split(CHUNK_ROWS)
         return torch.cat([F.normalize((chunk.float() - self.centre) @ self.matrix) for chunk in chunks]).numpy()
@@ -61,19 +61,19 @@ def sample_rows(patches: PatchSet, count: int) -> Rows:
     return np.sort(np.argsort(lots, kind="stable")[:count])
 
 
-def embed_views(
-    encoder: Encoder, patches: PatchSet, settings: SpaceSettings, device: str | torch.device = "auto"
-) -> Views:
+def extract_augmented_features(
+    encoder: Encoder, patches: PatchSet, settings: ProjectionSettings, device: str | torch.device = "auto"
+) -> AugmentedCopies:
     """One view each of as many patches as the budget allows; more views each where the patches are few."""
     if not settings.views:
-        return Views(np.zeros(0, np.int64), np.zeros((0, 0, encoder.width), np.float16))
+        return AugmentedCopies(np.zeros(0, np.int64), np.zeros((0, 0, encoder.width), np.float16))
     rows = sample_rows(patches, settings.view_budget)
     count = min(settings.views, settings.view_budget // len(rows))
-    vectors = embed(encoder, views_of(patches.take(rows), count), device)
-    return Views(rows, vectors.reshape(count, len(rows), -1).swapaxes(0, 1))
+    vectors = extract_features(encoder, augment_copies(patches.take(rows), count), device)
+    return AugmentedCopies(rows, vectors.reshape(count, len(rows), -1).swapaxes(0, 1))
 
 
-def fit_space(vectors: Vectors, views: Views, settings: SpaceSettings) -> Space:
+def fit_projection(vectors: Features, views: AugmentedCopies, settings: ProjectionSettings) -> Projection:
     """Standardise, keep the main directions, then shrink those along which the views of one patch differ."""
     sample = torch.from_numpy(vectors[:: -(-len(vectors) // FITTED_ROWS)]).float()
     centre, spread = sample.mean(0), sample.std(0, correction=0)
@@ -88,7 +88,7 @@ def fit_space(vectors: Vectors, views: Views, settings: SpaceSettings) -> Space:
         usual = (sample @ basis).square().sum(1).mean().clamp_min(1e-8) / settings.dimensions
         scatter += settings.invariance * differences.T @ differences / (len(differences) - len(groups)) / usual
     sizes, directions = torch.linalg.eigh(scatter)
-    return Space(centre, (basis / spread[:, None]) @ (directions / sizes.clamp_min(1).sqrt()))
+    return Projection(centre, (basis / spread[:, None]) @ (directions / sizes.clamp_min(1).sqrt()))
 
 
 def _main_directions(rows: Tensor, count: int) -> Tensor:

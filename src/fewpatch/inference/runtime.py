@@ -21,7 +21,7 @@ from torch.nn import functional as F
 from fewpatch.console import log
 from fewpatch.inference.devices import has_bf16, has_int8, has_onednn, memory_remedy
 from fewpatch.inference.int8_resnet import Int8ResNet, is_plain_resnet
-from fewpatch.inference.kernels import can_rebuild, rebuilt
+from fewpatch.inference.kernels import can_rebuild, rebuild_for_onednn
 from fewpatch.model.encoder import Encoder
 from fewpatch.model.pixels import to_unit
 from fewpatch.patches.patchset import PatchSet, Pixels
@@ -62,7 +62,7 @@ class Runtime:
             self.batch = min(2 * self.batch, 16)  # its activations are smaller
             self._resnet = _streams().submit(Int8ResNet, encoder, torch.from_numpy(calibration)).result()
         elif has_onednn(device) and can_rebuild(encoder):
-            self.encoder = rebuilt(encoder, dtype, int8=calibration is not None)
+            self.encoder = rebuild_for_onednn(encoder, dtype, int8=calibration is not None)
             first = np.zeros((self.batch, side, side, 3), np.uint8) if calibration is None else calibration
             _streams().submit(self._run, torch.from_numpy(first)).result()
         else:
@@ -116,14 +116,14 @@ def choose_runtime(
 
     The choice never depends on timing. int8 is calibrated on other patches of the set, so it must not feed a cache.
     """
-    exact = kept_runtime(encoder, device, torch.float32)
+    exact = cached_runtime(encoder, device, torch.float32)
     dtype = torch.bfloat16 if has_bf16(device) else torch.float32
     candidates: list[Callable[[], Runtime]] = []
     suits_int8 = is_plain_resnet(encoder) or (type(encoder.network) is VisionTransformer and can_rebuild(encoder))
     if allow_int8 and len(patches) >= INT8_PATCHES and has_int8(device) and has_onednn(device) and suits_int8:
         candidates.append(lambda: Runtime(encoder, device, dtype, _calibration(patches)))
     if dtype != torch.float32:
-        candidates.append(lambda: kept_runtime(encoder, device, dtype))
+        candidates.append(lambda: cached_runtime(encoder, device, dtype))
     if precision == "float32" or not candidates:
         return exact
     sample = patches.read(np.unique(np.linspace(0, len(patches) - 1, checked).astype(int)))
@@ -136,7 +136,7 @@ def choose_runtime(
     return exact
 
 
-def kept_runtime(encoder: Encoder, device: torch.device, dtype: torch.dtype) -> Runtime:
+def cached_runtime(encoder: Encoder, device: torch.device, dtype: torch.dtype) -> Runtime:
     """A runtime that is set up once in a process, and found again by the encoder's content."""
     key = encoder.key(), device, dtype
     with _setting_up:
@@ -146,7 +146,7 @@ def kept_runtime(encoder: Encoder, device: torch.device, dtype: torch.dtype) -> 
         return _kept[key]
 
 
-def ahead(make: Callable[[int], T], numbers: Iterable[int], threads: int) -> Iterator[T]:
+def prefetch(make: Callable[[int], T], numbers: Iterable[int], threads: int) -> Iterator[T]:
     """`map(make, numbers)`, with a few results made in threads before they are asked for."""
     numbers = iter(numbers)
     with ThreadPoolExecutor(threads) as pool:
@@ -157,7 +157,7 @@ def ahead(make: Callable[[int], T], numbers: Iterable[int], threads: int) -> Ite
             yield result
 
 
-def features_of(runtime: Runtime, patches: PatchSet) -> Iterator[Tensor]:
+def run_encoder(runtime: Runtime, patches: PatchSet) -> Iterator[Tensor]:
     """Features of every patch in order, some at a time. Later patches are read and computed meanwhile."""
     on_cpu = runtime.device.type == "cpu"
     chunk = runtime.batch * math.ceil(CPU_CHUNK / runtime.batch) if on_cpu else runtime.batch
@@ -167,7 +167,7 @@ def features_of(runtime: Runtime, patches: PatchSet) -> Iterator[Tensor]:
         return patches.read(np.arange(start, min(start + chunk, len(patches))))
 
     started: deque[Callable[[], Tensor]] = deque()
-    for pixels in ahead(read, range(0, len(patches), chunk), readers):
+    for pixels in prefetch(read, range(0, len(patches), chunk), readers):
         started.append(runtime.start(pixels))
         if len(started) > 1:
             yield started.popleft()()
@@ -175,7 +175,7 @@ def features_of(runtime: Runtime, patches: PatchSet) -> Iterator[Tensor]:
         yield started.popleft()()
 
 
-def generated_patches(count: int, side_px: int) -> Pixels:
+def generate_patches(count: int, side_px: int) -> Pixels:
     """Blotches of stain at every scale and strength, the same on every call. They look like no real tissue."""
     rng = np.random.default_rng(0)
 
@@ -193,7 +193,7 @@ def generated_patches(count: int, side_px: int) -> Pixels:
 def _calibration(patches: PatchSet) -> Pixels:
     """Patches that the check does not use. Generated ones widen the ranges for tissue too rare to be in a sample."""
     rows = ((np.arange(CALIBRATION_PATCHES) + 0.5) * len(patches) / CALIBRATION_PATCHES).astype(int)
-    return np.concatenate([patches.read(rows), generated_patches(GENERATED_PATCHES, patches.size_px)])
+    return np.concatenate([patches.read(rows), generate_patches(GENERATED_PATCHES, patches.size_px)])
 
 
 def _gpu_memory() -> AbstractContextManager[None]:

@@ -10,31 +10,31 @@ import pandas as pd
 
 from fewpatch.console import listed
 from fewpatch.errors import InputError
-from fewpatch.maps import scan_files as store
-from fewpatch.model.leakage_record import Seen
-from fewpatch.patches import identity as tidy
+from fewpatch.maps import scan_files
+from fewpatch.model.leakage_record import LeakageRecord
+from fewpatch.patches import identity
 from fewpatch.patches.problems import Problems
 from fewpatch.patches.sources.listing import list_files
-from fewpatch.patches.tables import SHEET_SUFFIXES
+from fewpatch.patches.tables import TABLE_SUFFIXES
 from fewpatch.slides.slide import slide_name
 from fewpatch.storage.files import PathLike
 
-_RESERVED = store.COHORT_TABLE, store.REPORT, store.PATCH_TABLE
+_RESERVED = scan_files.COHORT_TABLE, scan_files.REPORT, scan_files.PATCH_TABLE
 
 
 def list_cohort(data: Path, paths: Sequence[Path], patients: PathLike | None, problems: Problems) -> pd.DataFrame:
     """A row for each slide: `source`, `folder`, `slide` (its id), `patient`, and `mpp` (a sheet's, or NaN)."""
-    if data.suffix.lower() in SHEET_SUFFIXES and data.is_file():
+    if data.suffix.lower() in TABLE_SUFFIXES and data.is_file():
         table = list_files(data, problems).drop_duplicates("source").reset_index(drop=True)
     else:
         table = pd.DataFrame({"source": list(map(str, paths)), "slide": "", "patient": "", "mpp": np.nan})
     paths = [Path(source) for source in table["source"]]
     ids = [given or slide_name(path) for given, path in zip(table["slide"], paths, strict=True)]
     table = table.assign(slide=ids, folder=folder_names(paths))
-    if sheet := tidy.patients_sheet(data, patients):
+    if sheet := identity.patients_sheet(data, patients):
         as_slides = table.assign(slide_key=table["source"])
-        table = tidy.with_patients(
-            as_slides, tidy.read_patients(sheet), sheet, Problems(str(data)), required=bool(patients)
+        table = identity.with_patients(
+            as_slides, identity.read_patients(sheet), sheet, Problems(str(data)), required=bool(patients)
         )
     return table[["source", "folder", "slide", "patient", "mpp"]]
 
@@ -54,11 +54,13 @@ def folder_names(paths: Sequence[Path]) -> list[str]:
 def _clashes(names: Iterable[str]) -> list[list[int]]:
     places: dict[str, list[int]] = {}
     for index, name in enumerate(names):
-        places.setdefault(tidy.plain(name), []).append(index)
+        places.setdefault(identity.fold_name(name), []).append(index)
     return [same for name, same in places.items() if len(same) > 1 or name in _RESERVED]
 
 
-def trained_on(seen: Seen, keys: Sequence[str], ids: Sequence[str], patients: Sequence[str]) -> npt.NDArray[np.str_]:
+def trained_on(
+    seen: LeakageRecord, keys: Sequence[str], ids: Sequence[str], patients: Sequence[str]
+) -> npt.NDArray[np.str_]:
     """For each slide file, "slide" or "patient" if the model learned from labels on it or on its patient, else ""."""
     overlap = seen.overlap(pd.DataFrame({"key": "", "slide_key": keys, "slide": ids, "patient": patients}))
     return np.where(overlap["slide"], "slide", np.where(overlap["patient"], "patient", ""))

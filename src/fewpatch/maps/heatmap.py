@@ -43,12 +43,12 @@ class Heatmap:
         return self.grid.origin[0] + margin, self.grid.origin[1] + margin
 
     @property
-    def cell_um(self) -> float:
+    def step_um(self) -> float:
         return self.grid.stride * self.grid.mpp
 
     @property
-    def cell_mm2(self) -> float:
-        return (self.cell_um / 1000) ** 2
+    def tile_mm2(self) -> float:
+        return (self.step_um / 1000) ** 2
 
     @cached_property
     def calls(self) -> Ints:
@@ -57,7 +57,7 @@ class Heatmap:
 
     def areas_mm2(self) -> list[float]:
         """The area called as each class, then the unfamiliar area. They add up to the tissue's."""
-        return [int(count) * self.cell_mm2 for count in np.bincount(self.calls, minlength=len(self.classes) + 1)]
+        return [int(count) * self.tile_mm2 for count in np.bincount(self.calls, minlength=len(self.classes) + 1)]
 
     def layer(self, values: npt.NDArray[Any], empty: float) -> npt.NDArray[Any]:
         """Values (tiles, ...) laid out as (rows, columns, ...), with `empty` off tissue."""
@@ -93,4 +93,6 @@ def prediction_columns(
 def read_tiles(path: Path, grid: Grid, classes: tuple[str, ...]) -> Heatmap:
     """The heatmap that a tiles.csv holds."""
     numbers = pd.read_csv(path, encoding="utf-8", usecols=[0, 1, *range(5, 6 + len(classes))]).to_numpy(np.float64)
-    return Heatmap(grid, classes, *grid.cells(numbers[:, 0], numbers[:, 1]), numbers[:, 2:-1], numbers[:, -1] > 0)
+    return Heatmap(
+        grid, classes, *grid.tile_indices(numbers[:, 0], numbers[:, 1]), numbers[:, 2:-1], numbers[:, -1] > 0
+    )

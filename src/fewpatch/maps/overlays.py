@@ -10,6 +10,7 @@ from PIL import Image
 
 from fewpatch.maps.heatmap import Heatmap
 from fewpatch.slides.annotations import qupath
+from fewpatch.slides.colours import class_colours
 from fewpatch.storage.files import atomic
 
 UNFAMILIAR_CLASS = "Unfamiliar*"  # by QuPath's convention, a class that ends in * is not counted
@@ -29,7 +30,7 @@ def tile_features(heatmap: Heatmap, frame: tuple[int, int]) -> Iterator[str]:
 def region_features(heatmap: Heatmap, frame: tuple[int, int]) -> Iterator[str]:
     """One annotation for each class that was called, and one for all unfamiliar cells: many would slow QuPath."""
     names = *heatmap.classes, UNFAMILIAR_CLASS
-    colours = *qupath.class_colours(len(heatmap.classes)), UNFAMILIAR_COLOUR
+    colours = *class_colours(len(heatmap.classes)), UNFAMILIAR_COLOUR
     shapes = heatmap.outlines(heatmap.calls)
     for shape, name, colour, area_mm2 in zip(shapes, names, colours, heatmap.areas_mm2(), strict=False):
         if area_mm2:
@@ -52,14 +53,14 @@ def write_probability_map(path: Path, heatmap: Heatmap) -> None:
     planes = len(levels[0])
     described: dict[str, Any] = {"axes": "CYX", "Channel": {"Name": [*heatmap.classes, "unfamiliar"]}, "Plane": {}}
     for axis, start in zip("XY", heatmap.origin, strict=True):
-        described |= {f"PhysicalSize{axis}": heatmap.cell_um, f"PhysicalSize{axis}Unit": "µm"}
+        described |= {f"PhysicalSize{axis}": heatmap.step_um, f"PhysicalSize{axis}Unit": "µm"}
         described["Plane"] |= {
             f"Position{axis}": [start * heatmap.grid.mpp] * planes,
             f"Position{axis}Unit": ["µm"] * planes,
         }
     with atomic(path) as partial, tifffile.TiffWriter(partial, ome=True) as tiff:
         for depth, channels in enumerate(levels):
-            per_cm = 1e4 / (heatmap.cell_um * 2**depth)
+            per_cm = 1e4 / (heatmap.step_um * 2**depth)
             tiff.write(
                 np.stack([np.asarray(channel) for channel in channels]),
                 photometric="minisblack",

@@ -10,7 +10,7 @@ import numpy.typing as npt
 from PIL import Image, ImageDraw, PngImagePlugin
 
 from fewpatch.maps.heatmap import OFF_TISSUE, Heatmap
-from fewpatch.reports.fonts import lettered
+from fewpatch.reports.fonts import choose_font
 from fewpatch.slides.colours import class_colours
 from fewpatch.slides.readers.pyramid import Box, Colour
 from fewpatch.slides.slide import Slide
@@ -35,7 +35,7 @@ def thumbnail(slide: Slide, heatmap: Heatmap) -> Image.Image:
     return whole.resize(size, Image.Resampling.BICUBIC, tuple(np.clip(box, 0, whole.size * 2)))
 
 
-def per_pixel(
+def sample_tile_values(
     heatmap: Heatmap, values: npt.NDArray[np.integer], bounds: Box, size: tuple[int, int]
 ) -> npt.NDArray[np.int32]:
     """The value of the tile under each pixel of a picture of `bounds`: (height, width), OFF_TISSUE where none is."""
@@ -48,7 +48,7 @@ def per_pixel(
     return cells[np.ix_(*places)]
 
 
-def tinted(background: Image.Image, calls: npt.NDArray[np.int32], colours: Sequence[Colour]) -> Image.Image:
+def tint(background: Image.Image, calls: npt.NDArray[np.int32], colours: Sequence[Colour]) -> Image.Image:
     """Each pixel in its call's colour, or hatched where the call is len(colours).
 
     The tissue under the colours is made grey, so that a class looks the same on any stain.
@@ -70,7 +70,7 @@ def write_picture(path: Path, heatmap: Heatmap, background: Image.Image, bounds:
     notes = textwrap.wrap(notice or "", 36)
 
     def length(text: str) -> int:
-        shown, font = lettered(text, unit)
+        shown, font = choose_font(text, unit)
         return math.ceil(font.getlength(shown))
 
     line = unit * 8 // 5
@@ -78,17 +78,17 @@ def write_picture(path: Path, heatmap: Heatmap, background: Image.Image, bounds:
     left = background.width + unit
     size = left + column + unit, max(background.height, (len(names) + len(notes) + 4) * line)
     page = Image.new("RGB", size, "white")
-    page.paste(tinted(background, per_pixel(heatmap, heatmap.calls, bounds, background.size), colours))
+    page.paste(tint(background, sample_tile_values(heatmap, heatmap.calls, bounds, background.size), colours))
     draw = ImageDraw.Draw(page)
 
     def write(x: int, y: int, text: str, colour: Colour = _INK, anchor: str = "lm") -> None:
-        shown, font = lettered(" ".join(text.split()), unit)
+        shown, font = choose_font(" ".join(text.split()), unit)
         draw.text((x, y), shown, colour, font, anchor)
 
     swatch = Image.new("RGB", (unit, unit), (170, 170, 170))  # about as dark as tissue
     for number, (name, area) in enumerate(zip(names, areas, strict=True)):
         y = (number + 1) * line
-        page.paste(tinted(swatch, np.full((unit, unit), number, np.int32), colours), (left, y - unit // 2))
+        page.paste(tint(swatch, np.full((unit, unit), number, np.int32), colours), (left, y - unit // 2))
         write(left + unit * 3 // 2, y, name)
         write(left + column, y, area, _FAINT, "rm")
     um_per_px = bounds[2] * heatmap.grid.mpp / background.width

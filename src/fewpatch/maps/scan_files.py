@@ -23,7 +23,7 @@ RESULTS = TILES, PICTURE, THUMBNAIL, TILE_SHAPES, REGIONS, PROBABILITY_MAP
 COHORT_TABLE, REPORT, PATCH_TABLE = "slides.csv", "report.html", "patches.csv"
 
 
-class Method(Settings):
+class ScanSettings(Settings):
     """All that decides a scan's results, besides the slide. `model` is the model's key; lengths are its pixels."""
 
     model: str
@@ -41,7 +41,7 @@ class Method(Settings):
         return f".seen-{self.model}.npy"
 
 
-class Identity(Settings):
+class ScannedSlide(Settings):
     """Which slide a folder is about. `trained_on` is "slide" or "patient" if the model had labels from it, else ""."""
 
     file: str
@@ -55,8 +55,8 @@ class Scan(Settings):
     """What scan.json holds. `areas_mm2` is in the order of the classes, with the unfamiliar area last."""
 
     version: int = FORMAT_VERSION
-    slide: Identity
-    method: Method
+    slide: ScannedSlide
+    method: ScanSettings
     grid: Grid
     bounds: Box
     runtime: str

@@ -6,9 +6,9 @@ from pathlib import Path
 import pandas as pd
 from PIL import Image
 
-from fewpatch.maps import scan_files as store
+from fewpatch.maps import scan_files
 from fewpatch.maps.picture import area_text
-from fewpatch.maps.scan_files import Method, Scan
+from fewpatch.maps.scan_files import Scan, ScanSettings
 from fewpatch.reports import picture, write_report
 from fewpatch.slides.colours import class_colours
 
@@ -51,14 +51,17 @@ def small(image: Image.Image) -> str:
     return picture(image)
 
 
-def write_scan_report(out: Path, method: Method, scans: Mapping[str, Scan], failures: Mapping[str, str]) -> None:
+def write_scan_report(out: Path, method: ScanSettings, scans: Mapping[str, Scan], failures: Mapping[str, str]) -> None:
     pictures = {}
     for name in sorted(scans, key=lambda name: not scans[name].unlike_training)[:MAX_PICTURED]:
-        with Image.open(out / name / store.THUMBNAIL) as tissue, Image.open(out / name / store.PICTURE) as page:
+        with (
+            Image.open(out / name / scan_files.THUMBNAIL) as tissue,
+            Image.open(out / name / scan_files.PICTURE) as page,
+        ):
             calls = page.crop((0, 0, *tissue.size))
             pictures[name] = small(tissue), small(calls)
     write_report(
-        out / store.REPORT,
+        out / scan_files.REPORT,
         "scans.html",
         notice=method.notice,
         method=method,
@@ -67,6 +70,6 @@ def write_scan_report(out: Path, method: Method, scans: Mapping[str, Scan], fail
         pictures=pictures,
         colours=class_colours(len(method.classes)),
         tissue_mm2=sum(sum(scan.areas_mm2) for scan in scans.values()),
-        unlike_share=store.UNLIKE_TRAINING_SHARE,
+        unlike_share=scan_files.UNLIKE_TRAINING_SHARE,
         area=area_text,
     )

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fewpatch.errors import InputError
 from fewpatch.model.backbones import Backbone, build_network, find_preset, hub_weights, plan_backbone
-from fewpatch.model.pixels import turn
+from fewpatch.model.pixels import apply_symmetry
 from fewpatch.model.presets import DEFAULT_BACKBONE, Triple
 from fewpatch.settings import Settings
 from fewpatch.storage.files import digest
@@ -107,7 +107,7 @@ class Encoder(nn.Module):
         return self._keyed[1]
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.over_turns(self._features, (self.resized(images) - self.mean) / self.std)
+        return self.average_over_symmetries(self._features, (self.resized(images) - self.mean) / self.std)
 
     def resized(self, images: Tensor) -> Tensor:
         if (side := int(images.shape[-1])) == self.input_px:
@@ -115,10 +115,10 @@ class Encoder(nn.Module):
         matrix = torch.from_numpy(resampling(side, self.input_px)).to(images.device, non_blocking=True)
         return matrix @ images @ matrix.T
 
-    def over_turns(self, features: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    def average_over_symmetries(self, features: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
         if self.training or self.info.turns == 1:
             return features(images)
-        return torch.stack([features(turn(images, index)) for index in range(self.info.turns)]).mean(0)
+        return torch.stack([features(apply_symmetry(images, index)) for index in range(self.info.turns)]).mean(0)
 
     def _features(self, images: Tensor) -> Tensor:
         images = images.to(next(self.network.parameters()).dtype).contiguous(memory_format=torch.channels_last)

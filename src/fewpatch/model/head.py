@@ -10,9 +10,9 @@ from fewpatch.settings import Settings
 PROXY_SCALE = 18.0
 
 
-def likeness(points: Tensor, landmarks: Tensor) -> Tensor:
+def rbf_kernel(embeddings: Tensor, landmarks: Tensor) -> Tensor:
     """The Gaussian kernel exp(-|a - b|² / 2) between unit vectors: (points, landmarks)."""
-    return (points @ landmarks.T - 1).exp()
+    return (embeddings @ landmarks.T - 1).exp()
 
 
 class HeadInfo(Settings):
@@ -49,5 +49,5 @@ class Head(nn.Module):
         if self.projection is not None:
             features = F.normalize(self.projection(features), dim=1)
         if self.info.landmarks:
-            features = likeness(features, self.landmarks)
+            features = rbf_kernel(features, self.landmarks)
         return F.linear(features, weight, self.bias) / self.temperature

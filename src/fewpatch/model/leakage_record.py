@@ -9,19 +9,19 @@ import numpy as np
 import numpy.typing as npt
 import pandas as pd
 
-from fewpatch.patches.identity import plain
+from fewpatch.patches.identity import fold_name
 from fewpatch.patches.patchset import PatchSet
 
 Role = Literal["labelled", "unlabelled"]
 
 
 @dataclass(frozen=True, eq=False)
-class Seen:
+class LeakageRecord:
     """64-bit digests of the pixels, slides and patients that training used, with or without their labels."""
 
     marks: npt.NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
 
-    def including(self, patches: PatchSet, role: Role) -> "Seen":
+    def including(self, patches: PatchSet, role: Role) -> "LeakageRecord":
         table = patches.table
         cut = table["slide_key"] != ""
         columns = {
@@ -32,7 +32,7 @@ class Seen:
             "patient": table["patient"],
         }
         new = [_marks(role, kind, set(column) - {""}) for kind, column in columns.items()]
-        return Seen(np.unique(np.concatenate([self.marks, *new])))
+        return LeakageRecord(np.unique(np.concatenate([self.marks, *new])))
 
     def overlap(self, table: pd.DataFrame, role: Role = "labelled") -> pd.DataFrame:
         """For each row of a PatchSet's table, whether training had its `pixels`, its `slide` and its `patient`.
@@ -56,5 +56,5 @@ class Seen:
 
 
 def _marks(role: Role, kind: str, values: Iterable[str]) -> npt.NDArray[np.int64]:
-    digests = (blake2b(f"{role} {kind} {plain(value)}".encode(), digest_size=8).digest() for value in values)
+    digests = (blake2b(f"{role} {kind} {fold_name(value)}".encode(), digest_size=8).digest() for value in values)
     return np.frombuffer(b"".join(digests), dtype="<i8")

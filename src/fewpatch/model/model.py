@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from fewpatch.errors import InputError
 from fewpatch.model.encoder import Encoder, EncoderInfo
 from fewpatch.model.head import Head, HeadInfo
-from fewpatch.model.leakage_record import Seen
-from fewpatch.model.out_of_distribution import Novelty
+from fewpatch.model.leakage_record import LeakageRecord
+from fewpatch.model.out_of_distribution import OutOfDistribution
 from fewpatch.settings import Settings, validated
 from fewpatch.slides.slide import ICC_POLICY
 from fewpatch.storage.files import PathLike, digest, write_bytes
@@ -48,14 +48,14 @@ class Model(nn.Module):
         classes: tuple[str, ...],
         size_px: int,
         mpp: float | None,
-        novelty: Novelty | None = None,
-        seen: Seen | None = None,
+        ood: OutOfDistribution | None = None,
+        seen: LeakageRecord | None = None,
         provenance: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self.encoder, self.head, self.novelty = encoder, head, novelty or Novelty(encoder.width)
+        self.encoder, self.head, self.ood = encoder, head, ood or OutOfDistribution(encoder.width)
         self.classes, self.size_px, self.mpp = classes, size_px, mpp
-        self.seen, self.provenance = seen or Seen(), provenance or {}
+        self.seen, self.provenance = seen or LeakageRecord(), provenance or {}
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
@@ -83,7 +83,8 @@ class Model(nn.Module):
         write_bytes(Path(path), safetensors.torch.save(tensors, {"fewpatch": header.model_dump_json()}))
 
     def _tensors(self) -> dict[str, Tensor]:
-        tensors = {**self.state_dict(), "seen": torch.from_numpy(self.seen.marks.copy())}
+        tensors = {name.replace("ood.", "novelty."): tensor for name, tensor in self.state_dict().items()}
+        tensors |= {"seen": torch.from_numpy(self.seen.marks.copy())}
         return {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
 
 
@@ -91,7 +92,7 @@ def checksum(tensors: dict[str, Tensor]) -> str:
     return digest(*(tensors[name].flatten().numpy().data for name in sorted(tensors)))
 
 
-def read_header(path: Path) -> dict[str, Any] | None:
+def read_model_header(path: Path) -> dict[str, Any] | None:
     """The description in a model file, or None if the file is not one."""
     try:
         with safe_open(path, "pt") as file:
@@ -108,7 +109,7 @@ def load_model(source: PathLike | Model, *, allow_encoder: bool = False) -> Mode
     path = Path(source)
     if not path.exists():
         raise InputError(f"{path}: no such file. Give the file that `fewpatch train` wrote.")
-    if (values := read_header(path)) is None:
+    if (values := read_model_header(path)) is None:
         raise InputError(f"{path}: not a fewpatch model, or cut short. Give the file that `fewpatch train` wrote.")
     if isinstance(version := values.get("version"), int) and version > FORMAT_VERSION:
         raise InputError(
@@ -124,10 +125,10 @@ def load_model(source: PathLike | Model, *, allow_encoder: bool = False) -> Mode
     try:
         encoder = Encoder(header.encoder)
         head = Head(header.head, encoder.width, len(header.classes))
-        novelty = Novelty(encoder.width, len(tensors["novelty.anchors"]))
-        seen = Seen(tensors.pop("seen").numpy().copy())
-        model = Model(encoder, head, header.classes, header.size_px, header.mpp, novelty, seen, header.provenance)
-        model.load_state_dict(tensors)
+        ood = OutOfDistribution(encoder.width, len(tensors["novelty.anchors"]))
+        seen = LeakageRecord(tensors.pop("seen").numpy().copy())
+        model = Model(encoder, head, header.classes, header.size_px, header.mpp, ood, seen, header.provenance)
+        model.load_state_dict({name.replace("novelty.", "ood."): tensor for name, tensor in tensors.items()})
     except (KeyError, RuntimeError, TypeError):
         raise damaged from None
     return model

@@ -13,7 +13,7 @@ ANCHORS = 512
 FAMILIAR_SHARE = 0.99
 
 
-class Novelty(nn.Module):
+class OutOfDistribution(nn.Module):
     """A patch's distance to the nearest of some anchors, in units of a limit that ordinary unseen tissue stays under.
 
     Above 1 a patch is flagged as unfamiliar. With no anchors, nothing is.
@@ -35,7 +35,7 @@ class Novelty(nn.Module):
         return torch.cdist(features * self.scale, self.anchors).amin(1) / self.limit
 
 
-def fit_novelty(vectors: npt.NDArray[np.floating], folds: Sequence[tuple[Rows, Rows]]) -> Novelty:
+def fit_out_of_distribution(vectors: npt.NDArray[np.floating], folds: Sequence[tuple[Rows, Rows]]) -> OutOfDistribution:
     """Anchor on a sample of the training features. The limit comes from each fold's distances to the other folds.
 
     With no folds, such as where a class has one label, alternate rows stand in for them.
@@ -44,16 +44,16 @@ def fit_novelty(vectors: npt.NDArray[np.floating], folds: Sequence[tuple[Rows, R
     chosen[np.random.default_rng(0).permutation(len(vectors))[:ANCHORS]] = True
     features = torch.from_numpy(vectors[chosen]).float()
     spread = features.std(0, correction=0)
-    novelty = Novelty(features.shape[1], len(features))
-    novelty.scale = 1 / (spread + 1e-2 * spread.mean() + 1e-8)
-    novelty.anchors = features * novelty.scale
+    ood = OutOfDistribution(features.shape[1], len(features))
+    ood.scale = 1 / (spread + 1e-2 * spread.mean() + 1e-8)
+    ood.anchors = features * ood.scale
     distances, rows = [], np.arange(len(vectors))
     for train, test in folds or [(rows[::2], rows[1::2]), (rows[1::2], rows[::2])]:
-        anchors = novelty.anchors[torch.from_numpy(np.isin(np.flatnonzero(chosen), train))]
+        anchors = ood.anchors[torch.from_numpy(np.isin(np.flatnonzero(chosen), train))]
         if len(anchors) and len(test):
             held_out = torch.from_numpy(vectors[test[:: -(-len(test) // ANCHORS)]]).float()
-            distances.append(torch.cdist(held_out * novelty.scale, anchors).amin(1))
+            distances.append(torch.cdist(held_out * ood.scale, anchors).amin(1))
     if not distances:
-        return Novelty(features.shape[1])
-    novelty.limit = torch.cat(distances).quantile(FAMILIAR_SHARE).clamp_min(1e-6)
-    return novelty
+        return OutOfDistribution(features.shape[1])
+    ood.limit = torch.cat(distances).quantile(FAMILIAR_SHARE).clamp_min(1e-6)
+    return ood

@@ -15,7 +15,7 @@ def to_unit(pixels: Tensor) -> Tensor:
     return pixels.permute(0, 3, 1, 2).float() / 255
 
 
-def turn(images: Tensor, index: int) -> Tensor:
+def apply_symmetry(images: Tensor, index: int) -> Tensor:
     """One of the square's eight symmetries on (batch, 3, side, side). The first four are the rotations, from none."""
     transpose = index % 2
     flips = ((), (2,), (2, 3), (3,), (3,), (), (2,), (2, 3))[index % 8]

@@ -21,7 +21,7 @@ _SPARE = 0.1  # a strip narrower than this share of a square is not worth one mo
 
 
 @dataclass(frozen=True)
-class Field:
+class FieldOfView:
     """The field wanted. None keeps the data's own. With `whole`, `size_px` is only the least usable side."""
 
     size_px: int | None = None
@@ -81,7 +81,7 @@ def cut(pixels: Pixels, box: npt.NDArray[np.float64], size_px: int) -> Pixels:
     return np.asarray(image)
 
 
-def plan_cuts(images: pd.DataFrame, field: Field, problems: Problems) -> Cuts:
+def plan_cuts(images: pd.DataFrame, field: FieldOfView, problems: Problems) -> Cuts:
     """Fit images to a field. `images` has `id`, `width`, `height`, and `mpp` with NaN where it is unknown."""
     scale, mpp = _scales(images["mpp"], field, problems)
     sizes = images[["width", "height"]].to_numpy(dtype=np.float64)
@@ -125,7 +125,7 @@ def _would_fit(reach: npt.NDArray[np.int64]) -> str:
     return f" ({reach.min()} fits all)" if reach.min() >= MIN_SIZE_PX else ""
 
 
-def _scales(own: pd.Series, field: Field, problems: Problems) -> tuple[npt.NDArray[np.float64], float | None]:
+def _scales(own: pd.Series, field: FieldOfView, problems: Problems) -> tuple[npt.NDArray[np.float64], float | None]:
     """How many patch pixels each image's pixel makes, and the patches' µm/px."""
     unknown = int(own.isna().sum())
     mpp = field.mpp or (None if unknown == len(own) else float(own.mode().max()))

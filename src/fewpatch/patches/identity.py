@@ -8,19 +8,19 @@ import pandas as pd
 from fewpatch.console import counted, listed
 from fewpatch.errors import InputError
 from fewpatch.patches.problems import Problems
-from fewpatch.patches.tables import read_sheet
+from fewpatch.patches.tables import read_table
 from fewpatch.slides.readers.formats import is_slide
 from fewpatch.storage.files import PathLike
 
 UNKNOWN_GROUP = "(unknown)"
 
 
-def plain(name: str) -> str:
+def fold_name(name: str) -> str:
     """A name as Windows and macOS compare it."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def one_spelling(cells: pd.Series, problems: Problems) -> pd.Series:
+def unify_spelling(cells: pd.Series, problems: Problems) -> pd.Series:
     """Give values that differ only in case, spaces or Unicode form their commonest spelling."""
     cells = cells.map({cell: " ".join(unicodedata.normalize("NFC", cell).split()) for cell in cells.unique()})
     spellings: dict[str, list[str]] = {}
@@ -32,7 +32,7 @@ def one_spelling(cells: pd.Series, problems: Problems) -> pd.Series:
     return cells.map({cell: same[0] for same in spellings.values() for cell in same}).astype(str)
 
 
-def without_contradictions(table: pd.DataFrame, problems: Problems) -> pd.DataFrame:
+def drop_contradictions(table: pd.DataFrame, problems: Problems) -> pd.DataFrame:
     """Leave out every copy of pixels that bear more than one label."""
     copies = table[(table["label"] != "") & table["key"].duplicated(keep=False)]
     torn = copies[copies.groupby("key")["label"].transform("nunique") > 1]
@@ -59,7 +59,7 @@ def patients_sheet(data: Path | None, given: PathLike | None) -> Path | None:
 
 def read_patients(sheet: Path) -> dict[str, str]:
     """Each slide's patient, from a sheet with those two columns."""
-    table = read_sheet(sheet, ["slide", "patient"])
+    table = read_table(sheet, ["slide", "patient"])
     table = table[(table != "").all(axis=1)].drop_duplicates()
     if len(twice := table[table["slide"].duplicated()]):
         raise InputError(
@@ -81,7 +81,7 @@ def with_patients(
 
     def patient_of(slide: str, source: str) -> str:
         meant = next((known[name] for name in (*_endings(slide)[:1], *_endings(source)) if name in known), {""})
-        if len(set(map(plain, meant))) > 1:
+        if len(set(map(fold_name, meant))) > 1:
             raise InputError(
                 f"{sheet}: {source or slide} could be the slide of {listed(sorted(meant))}. Give it a row of its own, "
                 "with its folder."
@@ -97,16 +97,16 @@ def with_patients(
             raise InputError(message)
         problems.adopt([message])
     filled = table["patient"].where(table["patient"] != "", [found[pair] for pair in pairs])
-    return table.assign(patient=one_spelling(filled, problems))
+    return table.assign(patient=unify_spelling(filled, problems))
 
 
 def _endings(path: str) -> list[tuple[str, ...]]:
     """A path's parts, then those without its first folder, and so on down to its name."""
-    parts = PureWindowsPath(plain(path)).parts
+    parts = PureWindowsPath(fold_name(path)).parts
     return [parts[start:] for start in range(len(parts))]
 
 
-def with_complete_groups(table: pd.DataFrame, problems: Problems) -> pd.DataFrame:
+def complete_groups(table: pd.DataFrame, problems: Problems) -> pd.DataFrame:
     """Where only some patches have a slide or patient, group the rest too, so that splits still respect the ids."""
     slide, patient = table["slide"], table["patient"]
     if (patient == "").any() and (patient != "").any():

@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 
-def label_sheet(table: pd.DataFrame, sheet: Path, mpp: float | None) -> pd.DataFrame:
+def make_label_table(table: pd.DataFrame, sheet: Path, mpp: float | None) -> pd.DataFrame:
     """A label sheet with only the columns that say something."""
     columns = {
         "path": [_relative(source, sheet.parent) for source in table["source"]],

@@ -10,8 +10,8 @@ import pandas as pd
 
 from fewpatch.console import counted, listed, log
 from fewpatch.errors import InputError
-from fewpatch.patches import identity as tidy
-from fewpatch.patches.field_of_view import Field, check_mpp
+from fewpatch.patches import identity
+from fewpatch.patches.field_of_view import FieldOfView, check_mpp
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.patches.problems import Problems
 from fewpatch.patches.readers import fitted, joined
@@ -55,10 +55,10 @@ def load(
     - `quiet`: only keep the problems in the result, and do not log them.
     """
     check_mpp(mpp)
-    field = Field(size_px, at_mpp, whole)
+    field = FieldOfView(size_px, at_mpp, whole)
     path = None if isinstance(data, PatchSet) else Path(data).expanduser()
-    sheet = tidy.patients_sheet(path, patients)
-    patient_of = tidy.read_patients(sheet) if sheet else {}
+    sheet = identity.patients_sheet(path, patients)
+    patient_of = identity.read_patients(sheet) if sheet else {}
     if isinstance(data, PatchSet):
         problems = Problems(data.name, skip_bad, list(data.problems), data.failed, quiet)
         patches = fitted(replace(data, mpp=data.mpp or mpp), field, problems)
@@ -66,14 +66,14 @@ def load(
     else:
         problems = Problems(str(path), skip_bad, quiet=quiet)
         patches = _read(Path(problems.name), mpp, field, tiles, slide_options, problems)
-        table = patches.table.assign(label=tidy.one_spelling(patches.table["label"], problems))
-        table = tidy.without_contradictions(table, problems)
+        table = patches.table.assign(label=identity.unify_spelling(patches.table["label"], problems))
+        table = identity.drop_contradictions(table, problems)
         classes = tuple(sorted(set(table["label"].unique()) - {""}))
         if table.empty:
             raise problems.nothing_left()
     if sheet:
-        table = tidy.with_patients(table, patient_of, sheet, problems, required=bool(patients))
-    table = tidy.with_complete_groups(table, problems)
+        table = identity.with_patients(table, patient_of, sheet, problems, required=bool(patients))
+    table = identity.complete_groups(table, problems)
     return replace(
         patches,
         table=table,
@@ -98,19 +98,19 @@ def find_slides(data: Data) -> list[Path]:
 
 
 def _read(
-    data: Path, mpp: float | None, field: Field, tiles: Tiles, options: SlideOptions, problems: Problems
+    data: Path, mpp: float | None, field: FieldOfView, tiles: Tiles, options: SlideOptions, problems: Problems
 ) -> PatchSet:
     if pcam := find_pcam(data):
         return fitted(pcam_patches(pcam, problems), field, problems)
     files = list_files(data, problems)
-    files = files.assign(**{name: tidy.one_spelling(files[name], problems) for name in ("slide", "patient")})
+    files = files.assign(**{name: identity.unify_spelling(files[name], problems) for name in ("slide", "patient")})
     parts = []
     if len(images := files[~files["is_slide"]]):
         parts.append(image_patches(images, mpp, field, problems))
     if len(slides := files[files["is_slide"]]):
         size_px = parts[0].size_px if parts else (field.size_px or DEFAULT_SIZE_PX) * (2 if field.whole else 1)
         at_mpp = field.mpp or (parts[0].mpp if parts else None) or mpp or min(slides["mpp"].mode(), default=DEFAULT_MPP)
-        cut = Field(size_px, float(at_mpp), field.whole)
+        cut = FieldOfView(size_px, float(at_mpp), field.whole)
         for stated, rows in slides.groupby(slides["mpp"].fillna(mpp or 0), sort=False):
             for part in (
                 *_at_positions(rows[rows["x"] >= 0], stated or None, cut, problems),
@@ -123,7 +123,7 @@ def _read(
     return joined(parts)
 
 
-def _at_positions(rows: pd.DataFrame, mpp: float | None, field: Field, problems: Problems) -> Iterator[PatchSet]:
+def _at_positions(rows: pd.DataFrame, mpp: float | None, field: FieldOfView, problems: Problems) -> Iterator[PatchSet]:
     """The patches at a sheet's positions."""
     if rows.empty:
         return
@@ -140,7 +140,7 @@ def _at_positions(rows: pd.DataFrame, mpp: float | None, field: Field, problems:
 
 
 def _on_slides(
-    rows: pd.DataFrame, mpp: float | None, field: Field, tiles: Tiles, options: SlideOptions, problems: Problems
+    rows: pd.DataFrame, mpp: float | None, field: FieldOfView, tiles: Tiles, options: SlideOptions, problems: Problems
 ) -> Iterator[PatchSet]:
     """The patches of whole slides. A sheet's label covers all tissue of a slide that has no annotations."""
     rows = rows.drop_duplicates(["source", "label"])

@@ -11,7 +11,7 @@ import pandas as pd
 
 from fewpatch.console import progress
 from fewpatch.errors import InputError
-from fewpatch.patches.field_of_view import Cuts, Field, cut, plan_cuts
+from fewpatch.patches.field_of_view import Cuts, FieldOfView, cut, plan_cuts
 from fewpatch.patches.patchset import COLUMNS, PatchSet, Pixels, Reader, Rows
 from fewpatch.patches.problems import Problems
 from fewpatch.patches.sources.slide_reader import unreadable_numbers, unreadable_rows
@@ -73,7 +73,7 @@ class Joined:
         return out
 
 
-def fitted(patches: PatchSet, field: Field, problems: Problems) -> PatchSet:
+def fitted(patches: PatchSet, field: FieldOfView, problems: Problems) -> PatchSet:
     """The patches in another field. Patches whose `key` is "" are decoded and digested even if they fit."""
     side = patches.size_px
     cuts = plan_cuts(patches.table[["id"]].assign(width=side, height=side, mpp=patches.mpp or np.nan), field, problems)

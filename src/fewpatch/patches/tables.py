@@ -14,11 +14,11 @@ from typing import Any
 import pandas as pd
 
 from fewpatch.errors import InputError
-from fewpatch.storage.files import PathLike, cell_text
+from fewpatch.storage.files import PathLike, unescape_formula
 
-SHEET_SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".xlsx"})
-MAX_SHEET_ROWS = 5_000_000
-MAX_SHEET_BYTES = 1 << 30  # for a workbook, once unpacked
+TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".xlsx"})
+MAX_TABLE_ROWS = 5_000_000
+MAX_TABLE_BYTES = 1 << 30  # for a workbook, once unpacked
 MAX_WORKBOOK_COLUMNS = 256
 HEADER_WITHIN_ROWS = 50
 
@@ -35,7 +35,7 @@ _ALIASES = {
 Line = tuple[int, list[str]]  # the number that an editor shows, and the cells
 
 
-def read_sheet(path: PathLike, required: Sequence[str], optional: Sequence[str] = ()) -> pd.DataFrame:
+def read_table(path: PathLike, required: Sequence[str], optional: Sequence[str] = ()) -> pd.DataFrame:
     """The named columns as stripped text, "" where empty, indexed by line number.
 
     The header may follow a title, and may spell a column in any case or by a usual alias. Blank rows and other
@@ -115,13 +115,13 @@ def _shown(cell: Any) -> str:
 
 
 def _check_bytes(path: Path, size: int) -> None:
-    if size > MAX_SHEET_BYTES:
-        raise InputError(f"{path}: a sheet may hold at most {MAX_SHEET_BYTES >> 20:,} MiB. Split it.")
+    if size > MAX_TABLE_BYTES:
+        raise InputError(f"{path}: a sheet may hold at most {MAX_TABLE_BYTES >> 20:,} MiB. Split it.")
 
 
 def _check_rows(path: Path, count: int) -> None:
-    if count > MAX_SHEET_ROWS:
-        raise InputError(f"{path}: a sheet may have at most {MAX_SHEET_ROWS:,} rows. Split it.")
+    if count > MAX_TABLE_ROWS:
+        raise InputError(f"{path}: a sheet may have at most {MAX_TABLE_ROWS:,} rows. Split it.")
 
 
 def _plain(heading: str) -> str:
@@ -171,7 +171,7 @@ def _table(
                 "Put quotation marks round a cell that holds the separator."
             )
         cells += [""] * (width - len(cells))
-        row = [cell_text(cells[position]).strip() for position in positions.values()]
+        row = [unescape_formula(cells[position]).strip() for position in positions.values()]
         if any(row) and row != headings:  # sheets joined end to end repeat their header
             rows[number] = row
     table = pd.DataFrame(list(rows.values()), index=list(rows), columns=list(positions), dtype=str)

@@ -14,7 +14,7 @@ _SYSTEM_FONTS = (
 )
 
 
-def plain_font(size_px: int) -> ImageFont.FreeTypeFont:
+def load_plain_font(size_px: int) -> ImageFont.FreeTypeFont:
     """DejaVu Sans, which comes with matplotlib. It is found without importing that, which is slow."""
     spec = importlib.util.find_spec("matplotlib")
     assert spec and spec.origin
@@ -22,9 +22,9 @@ def plain_font(size_px: int) -> ImageFont.FreeTypeFont:
 
 
 @cache
-def lettered(text: str, size_px: int) -> tuple[str, ImageFont.FreeTypeFont]:
+def choose_font(text: str, size_px: int) -> tuple[str, ImageFont.FreeTypeFont]:
     """The text with a font that has all its letters. If none has, the missing ones are spelt as [U+816B]."""
-    plain = plain_font(size_px)
+    plain = load_plain_font(size_px)
     if not (missing := _missing(plain, text)):
         return text, plain
     for name in _SYSTEM_FONTS:

@@ -6,7 +6,7 @@ This is uncertainty herding (Bae, Sutherland and Oliveira, 2025), with more weig
 import numpy as np
 import numpy.typing as npt
 
-from fewpatch.inference.projection import Points
+from fewpatch.inference.projection import Embeddings
 from fewpatch.patches.patchset import Rows
 
 CANDIDATES = 3000  # the work grows with the square of this
@@ -14,11 +14,11 @@ CANDIDATES_PER_PICK = 4
 MAX_PICKS = 2000
 
 
-def pick(
-    points: Points,
+def pick_patches(
+    embeddings: Embeddings,
     count: int,
     labelled: Rows,
-    probabilities: Points | None = None,
+    probabilities: Embeddings | None = None,
     groups: Rows | None = None,
     skip: Rows | None = None,
     seed: int = 0,
@@ -28,7 +28,7 @@ def pick(
     `points` are the unit vectors of the whole pool. Without `probabilities` (pool, classes) the picks are a spread of
     typical patches; with them they lean to the uncertain and the rare. `groups` numbers each patch's slide.
     """
-    free = np.ones(len(points), bool)
+    free = np.ones(len(embeddings), bool)
     free[labelled] = False
     if skip is not None:
         free[skip] = False
@@ -41,15 +41,15 @@ def pick(
         drawn = np.random.default_rng(seed).choice(len(rows), most, replace=False, p=need / need.sum())
         need = np.maximum(need[drawn], need.sum() / most)
         rows = rows[drawn]
-    candidates = points[rows]
+    candidates = embeddings[rows]
     covered = np.zeros(len(rows), np.float32)
     for start in range(0, len(labelled), CANDIDATES):
-        known = points[labelled[start : start + CANDIDATES]]
+        known = embeddings[labelled[start : start + CANDIDATES]]
         covered = np.maximum(covered, (candidates @ known.T).max(1))
     return rows[_herd(candidates @ candidates.T, covered, need.astype(np.float32), min(count, len(rows)))]
 
 
-def _need(rows: Rows, labelled: Rows, probabilities: Points | None, groups: Rows | None) -> npt.NDArray[np.float64]:
+def _need(rows: Rows, labelled: Rows, probabilities: Embeddings | None, groups: Rows | None) -> npt.NDArray[np.float64]:
     """How much it matters that each of these rows has a label near it."""
     need = np.ones(len(rows))
     if groups is not None:
@@ -61,15 +61,15 @@ def _need(rows: Rows, labelled: Rows, probabilities: Points | None, groups: Rows
     return need
 
 
-def _herd(likeness: Points, covered: Points, need: Points, count: int) -> list[int]:
+def _herd(similarity: Embeddings, covered: Embeddings, need: Embeddings, count: int) -> list[int]:
     """Greedily take the candidate that most raises the need-weighted likeness of all to their nearest label."""
-    gains = need @ np.maximum(likeness - covered[:, None], 0)
+    gains = need @ np.maximum(similarity - covered[:, None], 0)
     taken: list[int] = []
     for _ in range(count):
         gains[taken] = -np.inf
         taken.append(int(gains.argmax()))
-        nearer = np.flatnonzero(likeness[taken[-1]] > covered)
-        old, new = covered[nearer, None], likeness[taken[-1], nearer, None]
-        gains -= need[nearer] @ (np.clip(likeness[nearer], old, new) - old)
+        nearer = np.flatnonzero(similarity[taken[-1]] > covered)
+        old, new = covered[nearer, None], similarity[taken[-1], nearer, None]
+        gains -= need[nearer] @ (np.clip(similarity[nearer], old, new) - old)
         covered[nearer] = new[:, 0]
     return taken

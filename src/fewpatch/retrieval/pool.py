@@ -1,8 +1,14 @@
 """What searching, suggesting and the viewer need to turn a pool of patches into points."""
 
 from fewpatch.errors import InputError
-from fewpatch.inference.features import Vectors, embed
-from fewpatch.inference.projection import Space, SpaceSettings, embed_views, fit_space, sample_rows
+from fewpatch.inference.features import Features, extract_features
+from fewpatch.inference.projection import (
+    Projection,
+    ProjectionSettings,
+    extract_augmented_features,
+    fit_projection,
+    sample_rows,
+)
 from fewpatch.model.encoder import Encoder, EncoderSettings, new_encoder
 from fewpatch.model.model import Model
 from fewpatch.model.presets import DEFAULT_BACKBONE
@@ -27,9 +33,15 @@ def field_of(
     return model.size_px, model.mpp
 
 
-def pool_space(encoder: Encoder, pool: PatchSet, settings: SpaceSettings, device: str) -> tuple[Space, Rows, Vectors]:
+def learn_pool_projection(
+    encoder: Encoder, pool: PatchSet, settings: ProjectionSettings, device: str
+) -> tuple[Projection, Rows, Features]:
     """The space learnt from a sample of the pool, with that sample's rows and features. Labels play no part."""
     rows = sample_rows(pool, SAMPLE_PATCHES)
     sample = pool.take(rows)
-    vectors = embed(encoder, sample, device)
-    return fit_space(vectors, embed_views(encoder, sample, settings, device), settings), rows, vectors
+    vectors = extract_features(encoder, sample, device)
+    return (
+        fit_projection(vectors, extract_augmented_features(encoder, sample, settings, device), settings),
+        rows,
+        vectors,
+    )

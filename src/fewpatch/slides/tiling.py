@@ -42,7 +42,7 @@ class Grid:
         x, y = self.origin
         return x + np.asarray(columns, np.int64) * self.stride, y + np.asarray(rows, np.int64) * self.stride
 
-    def cells(self, x: npt.ArrayLike, y: npt.ArrayLike) -> tuple[Ints, Ints]:
+    def tile_indices(self, x: npt.ArrayLike, y: npt.ArrayLike) -> tuple[Ints, Ints]:
         """The (rows, columns) of the cells whose top-left corners are at, or last before, these positions."""
         left, top = self.origin
         return (np.asarray(y, np.int64) - top) // self.stride, (np.asarray(x, np.int64) - left) // self.stride

@@ -44,7 +44,7 @@ class Tissue:
     def area_mm2(self) -> float:
         return float(self.mask.mean()) * self.width * self.height * self.mpp**2 / 1e6
 
-    def cells(self, grid: Grid) -> Mask:
+    def tiles(self, grid: Grid) -> Mask:
         """Which cells hold tissue: (rows, columns)."""
         x, y = grid.positions(np.arange(grid.rows), np.arange(grid.columns))
         left, right = _inner_span(x, grid.extent, self.width, self.mask.shape[1])
@@ -164,8 +164,8 @@ def tissue_preview(slide: Slide, tissue: Tissue | None = None, grid: Grid | None
     if grid is not None:
         x, y = (np.arange(width) + 0.5) * slide.width / width, (np.arange(height) + 0.5) * slide.height / height
         margin = (grid.extent - grid.stride) / 2  # overlapping cells are each drawn as their middle
-        rows, columns = grid.cells(np.floor(x - margin), np.floor(y - margin))
-        padded = np.pad(tissue.cells(grid), 1)
+        rows, columns = grid.tile_indices(np.floor(x - margin), np.floor(y - margin))
+        padded = np.pad(tissue.tiles(grid), 1)
         kept = padded[np.ix_(rows.clip(-1, grid.rows) + 1, columns.clip(-1, grid.columns) + 1)]
     picture[~kept] = picture[~kept] * 0.8
     picture[fit(tissue.ink)] = _INK_TINT

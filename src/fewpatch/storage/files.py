@@ -74,7 +74,7 @@ def csv_text(table: "pd.DataFrame") -> str:
     return str(safe.to_csv(index=False, lineterminator="\n"))
 
 
-def cell_text(cell: str) -> str:
+def unescape_formula(cell: str) -> str:
     """Undo the apostrophe that `csv_text` adds."""
     return _DEFUSED.sub("", cell)
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fewpatch.console import listed
-from fewpatch.model.leakage_record import Role, Seen
+from fewpatch.model.leakage_record import LeakageRecord, Role
 from fewpatch.model.model import load_model
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.studies.jobs import Cell, Pretrain
@@ -19,13 +19,15 @@ def cautions_of(protocol: Protocol, cells: list[Cell], pretrainings: list[Pretra
         reason = "The folds ignore slides" if test.group_by else "No slide or patient ids are known"
         cautions.append(f"{reason}, so one slide may be on both sides of a fold: expect less on new slides.")
     if protocol == "fixed":
-        cautions += _shared("The training data", Seen().including(first.train.patches, "labelled"), test)
+        cautions += _shared("The training data", LeakageRecord().including(first.train.patches, "labelled"), test)
         if first.validation:
-            cautions += _shared("The validation data", Seen().including(first.validation.patches, "labelled"), test)
+            cautions += _shared(
+                "The validation data", LeakageRecord().including(first.validation.patches, "labelled"), test
+            )
         if not (test.group_by and first.train.patches.group_by):
             cautions.append("Slide ids are missing, so whether training and test data share slides was not checked.")
     for weak in {job.weak.path: job.weak for job in pretrainings}.values():
-        cautions += _shared("The weak data", Seen().including(weak.patches, "labelled"), test)
+        cautions += _shared("The weak data", LeakageRecord().including(weak.patches, "labelled"), test)
     for path in sorted(
         {cell.recipe.init_file for cell in cells if cell.recipe.init_file} - {j.path for j in pretrainings}
     ):
@@ -35,7 +37,7 @@ def cautions_of(protocol: Protocol, cells: list[Cell], pretrainings: list[Pretra
     return cautions + _short_classes(cells, data)
 
 
-def _shared(what: str, seen: Seen, test: PatchSet, role: Role = "labelled") -> list[str]:
+def _shared(what: str, seen: LeakageRecord, test: PatchSet, role: Role = "labelled") -> list[str]:
     overlap, parts = seen.overlap(test.table, role), []
     for column, shown in ("patient", "patient"), ("slide", "slide"), ("pixels", "id"):
         if (found := overlap[column].to_numpy()).any():

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from fewpatch.inference.projection import Views, fit_space
-from fewpatch.inference.runtime import choose_runtime, features_of
+from fewpatch.inference.projection import AugmentedCopies, fit_projection
+from fewpatch.inference.runtime import choose_runtime, run_encoder
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.studies.jobs import Cell, Pretrain, Suggestions
 from fewpatch.studies.schedule import frozen_parts
 from fewpatch.training.finetune.loop import optimise
 from fewpatch.training.probe.classifier import fit_classifier
 from fewpatch.training.recipe import Recipe
-from fewpatch.training.start import new_model, resolve_objective, start_of
+from fewpatch.training.start import new_model, prepare_start, resolve_objective
 
 MEASURED_S = 0.5
 MOST_MEASURED = 256  # steps or patches
@@ -80,15 +80,15 @@ def _measure(recipe: Recipe, patches: PatchSet, size_px: int, device: torch.devi
     patches = patches.labelled()
     sample = patches.take(np.linspace(0, len(patches) - 1, min(len(patches), HEAD_ROWS)).astype(int))
     began = time.perf_counter()
-    start = start_of(recipe, sample, size_px, 0)
+    start = prepare_start(recipe, sample, size_px, 0)
     start_s, embed_s, head_s, train_s = time.perf_counter() - began, 0.0, 0.0, 0.0
     if size_px == sample.size_px:
         runtime = choose_runtime(start.encoder, patches, device, "auto", lambda fast, exact: True, 1)
-        embed_s = _each_s(lambda count: list(features_of(runtime, sample.take(np.arange(8 * count) % len(sample))))) / 8
+        embed_s = _each_s(lambda count: list(run_encoder(runtime, sample.take(np.arange(8 * count) % len(sample))))) / 8
     if head := recipe.head:
         vectors = np.random.default_rng(0).normal(size=(len(sample), 2, start.encoder.width)).astype(np.float16)
         began = time.perf_counter()
-        space = fit_space(vectors[:, 0], Views(np.arange(len(sample)), vectors[:, 1:]), head)
+        space = fit_projection(vectors[:, 0], AugmentedCopies(np.arange(len(sample)), vectors[:, 1:]), head)
         fit_classifier(space(vectors[:, 0]), sample, head)
         head_s = time.perf_counter() - began
     if recipe.loop:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fewpatch.errors import InputError
 from fewpatch.inference.classify import classify, from_features
-from fewpatch.inference.features import embed, embed_stream
+from fewpatch.inference.features import extract_features, stream_features
 from fewpatch.model.model import load_model
 from fewpatch.patches.patchset import PatchSet, Rows
 from fewpatch.studies.plan import Budget
@@ -17,8 +17,8 @@ from fewpatch.studies.shared_data import Part, Source
 from fewpatch.studies.simulated_labelling import suggested, without_labels
 from fewpatch.training.fit import fit, fit_encoder
 from fewpatch.training.recipe import Recipe
-from fewpatch.training.start import start_of
-from fewpatch.training.weak_labels import LabelBy, weakly_labelled
+from fewpatch.training.start import prepare_start
+from fewpatch.training.weak_labels import LabelBy, assign_weak_labels
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class Pretrain:
 
     @property
     def patches(self) -> PatchSet:
-        return weakly_labelled(self.weak.patches, self.label_by)[0]
+        return assign_weak_labels(self.weak.patches, self.label_by)[0]
 
     def is_done(self) -> bool:
         try:
@@ -65,7 +65,7 @@ class Embed:
 
     def run(self, device: str) -> None:
         patches = self.part.patches
-        for _ in embed_stream(start_of(self.recipe, patches, patches.size_px, 0).encoder, patches, device):
+        for _ in stream_features(prepare_start(self.recipe, patches, patches.size_px, 0).encoder, patches, device):
             pass
 
 
@@ -132,7 +132,7 @@ class Cell:
             )
             model = fitted.model
             if fitted.outcome is None:
-                found = from_features(model, embed(model.encoder, test, device))
+                found = from_features(model, extract_features(model.encoder, test, device))
             else:
                 found, steps = classify(model, test, device), fitted.outcome.steps
             probabilities[:, [self.classes.index(name) for name in model.classes]] = found.probabilities

@@ -21,9 +21,9 @@ from fewpatch.studies.jobs import Cell, Pretrain, Suggestions
 from fewpatch.studies.plan import Budget, Method, Plan, Protocol
 from fewpatch.studies.protocols import Split, budgets_of, drawn_blind, drawn_by_class, protocol_of, splits_of
 from fewpatch.studies.shared_data import Part, Source, open_source
-from fewpatch.training.options import chosen_recipe
+from fewpatch.training.options import resolve_recipe
 from fewpatch.training.recipe import Loop, Recipe, load_recipe
-from fewpatch.training.weak_labels import weakly_labelled
+from fewpatch.training.weak_labels import assign_weak_labels
 
 MAX_CELLS = 100_000
 
@@ -169,7 +169,7 @@ def _cell(arm: _Arm, budget: Budget, split: Split, by_class: Rows, keys: _Keys, 
 def _checked(method: Method, recipe: str, init: str | None, changes: Mapping[str, Any]) -> Recipe:
     """The recipe with its changes, and with starting weights that are there."""
     try:
-        return chosen_recipe(recipe, init, None, None, None, None, changes, 0)
+        return resolve_recipe(recipe, init, None, None, None, None, changes, 0)
     except InputError as error:
         raise InputError(f"method {method.name!r}: {error}") from None
 
@@ -194,14 +194,14 @@ def _weak_recipe(plan: Plan, method: Method) -> Recipe:
 
 def _picker(recipe: Recipe) -> Recipe:
     """A method with a fitted head suggests by its own features; any other by those that `suggest` uses by default."""
-    return recipe if recipe.head else chosen_recipe("quick", None, None, None, None, None, None, 0)
+    return recipe if recipe.head else resolve_recipe("quick", None, None, None, None, None, None, 0)
 
 
 def _pretrain(plan: Plan, method: Method, recipe: Recipe, folder: Path, opened: Callable[..., Source]) -> Pretrain:
     assert method.pretrain and recipe.loop
     mpp, label_by, seed = method.pretrain.mpp or plan.weak_mpp, method.pretrain.label_by, method.pretrain.seed
     weak = opened(plan.weak, mpp=mpp, size_px=recipe.patch_size, at_mpp=recipe.mpp, whole=True, tiles="all")
-    patches, _ = weakly_labelled(weak.patches, label_by)
+    patches, _ = assign_weak_labels(weak.patches, label_by)
     key = digest(__version__, patches.key, _settings(recipe), _start(recipe), seed)
     steps = recipe.loop.steps_for(len(patches))
     return Pretrain(folder / "encoders" / f"{key}.safetensors", weak, label_by, recipe, seed, steps)

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from fewpatch.inference.features import embed
+from fewpatch.inference.features import extract_features
 from fewpatch.patches.patchset import PatchSet, Rows
-from fewpatch.retrieval.active_learning import pick
-from fewpatch.retrieval.pool import pool_space
+from fewpatch.retrieval.active_learning import pick_patches
+from fewpatch.retrieval.pool import learn_pool_projection
 from fewpatch.training.probe.classifier import fit_classifier
-from fewpatch.training.recipe import FittedHead, Recipe
-from fewpatch.training.start import start_of
+from fewpatch.training.recipe import ProbeSettings, Recipe
+from fewpatch.training.start import prepare_start
 
 
 def without_labels(patches: PatchSet) -> PatchSet:
@@ -20,16 +20,16 @@ def without_labels(patches: PatchSet) -> PatchSet:
 
 def suggested(pool: PatchSet, count: int, rounds: int, recipe: Recipe, seed: int, device: str) -> Rows:
     """The `count` positions that get labelled, in equal rounds from none. A label is read only once it is picked."""
-    unseen, settings = without_labels(pool), recipe.head or FittedHead()
-    encoder = start_of(recipe, unseen, pool.size_px, seed).encoder
-    points = pool_space(encoder, unseen, settings, device)[0](embed(encoder, unseen, device))
+    unseen, settings = without_labels(pool), recipe.head or ProbeSettings()
+    encoder = prepare_start(recipe, unseen, pool.size_px, seed).encoder
+    embeddings = learn_pool_projection(encoder, unseen, settings, device)[0](extract_features(encoder, unseen, device))
     picked = np.zeros(0, np.int64)
     for total in np.unique(np.ceil(np.linspace(0, count, rounds + 1)[1:]).astype(int)):
         known = pool.take(picked)
         known = known.relabel(known.table["label"].tolist())  # a class not met yet is not known to exist
         probabilities = None
         if len(known.classes) > 1:
-            probabilities = fit_classifier(points[picked], known, settings).probabilities(points)
-        more = pick(points, int(total) - len(picked), picked, probabilities, unseen.groups, seed=seed)
+            probabilities = fit_classifier(embeddings[picked], known, settings).probabilities(embeddings)
+        more = pick_patches(embeddings, int(total) - len(picked), picked, probabilities, unseen.groups, seed=seed)
         picked = np.union1d(picked, more)
     return picked

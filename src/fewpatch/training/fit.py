@@ -9,23 +9,23 @@ import torch
 
 from fewpatch import __version__
 from fewpatch.errors import InputError
-from fewpatch.evaluation.estimate import Estimate, doubtful_labels, estimate_from, inner_folds
+from fewpatch.evaluation.estimate import Estimate, estimate_from, find_label_errors, inner_folds
 from fewpatch.inference.classify import from_features
 from fewpatch.inference.devices import pick_device
-from fewpatch.inference.features import Vectors, embed
+from fewpatch.inference.features import Features, extract_features
 from fewpatch.inference.projection import sample_rows
 from fewpatch.model.head import Head, HeadInfo
 from fewpatch.model.model import Model
-from fewpatch.model.out_of_distribution import fit_novelty
+from fewpatch.model.out_of_distribution import fit_out_of_distribution
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.storage.files import digest
 from fewpatch.training.finetune import ranks
 from fewpatch.training.finetune.checkpoint import Checkpoint
-from fewpatch.training.finetune.loop import Outcome, optimise
+from fewpatch.training.finetune.loop import TrainingLog, optimise
 from fewpatch.training.probe.classifier import Logits, fit_temperature, matching_temperature
 from fewpatch.training.probe.fit import fit_frozen
 from fewpatch.training.recipe import Loop, Recipe
-from fewpatch.training.start import Start, new_model, resolve_objective, start_of
+from fewpatch.training.start import Start, new_model, prepare_start, resolve_objective
 
 SAMPLE_PATCHES = 512
 NOVELTY_FOLDS = 5
@@ -39,7 +39,7 @@ class Fitted:
 
     model: Model
     estimate: Estimate | None = None
-    outcome: Outcome | None = None
+    outcome: TrainingLog | None = None
     doubtful: pd.DataFrame | None = None
 
 
@@ -63,7 +63,7 @@ def fit(
     picks_epoch = recipe.loop is not None and recipe.loop.keep_best_epoch
     if picks_epoch and validation is None:
         patches, validation = _set_aside(patches, seed)
-    start = start_of(recipe, patches, patches.size_px, seed)
+    start = prepare_start(recipe, patches, patches.size_px, seed)
     loop = recipe.loop and resolve_objective(recipe.loop, start)
     estimate = doubtful = outcome = None
     if recipe.head:
@@ -74,15 +74,15 @@ def fit(
             method = inner.method + (" before fine-tuning" if loop else "")
             caveat = f"{inner.caveat} {PRETRAINED_ON_THEM if start.seen.touches(patches.table) else ''}".strip()
             estimate = estimate_from(frozen.held_out, patches, method, caveat)
-            doubtful = doubtful_labels(frozen.held_out, patches)
+            doubtful = find_label_errors(frozen.held_out, patches)
     elif loop:
         model = new_model(start.encoder, loop, patches, patches.size_px)
     if loop:
         sample = patches.take(sample_rows(patches, SAMPLE_PATCHES))
-        before = from_features(model, embed(model.encoder, sample, device)) if recipe.head else None
+        before = from_features(model, extract_features(model.encoder, sample, device)) if recipe.head else None
         outcome = _optimise(model, patches, recipe, loop, seed, device, validation, checkpoint)
-        vectors = embed(model.encoder, sample, device)
-        model.novelty = fit_novelty(vectors, inner_folds(sample, NOVELTY_FOLDS, seed).folds)
+        vectors = extract_features(model.encoder, sample, device)
+        model.ood = fit_out_of_distribution(vectors, inner_folds(sample, NOVELTY_FOLDS, seed).folds)
         if before:
             # Fine-tuning grows surer than it grows right, and has left no held-out slide to calibrate on.
             # So on its training patches it is made exactly as sure as the calibrated head that it began with.
@@ -111,7 +111,7 @@ def fit_encoder(
     if recipe.loop is None or recipe.head is not None:
         raise InputError(f"recipe {recipe.name}: pre-training needs a [loop] and no [head]. Use --recipe weak.")
     size_px = recipe.patch_size or patches.size_px
-    start = start_of(recipe, patches, size_px, seed)
+    start = prepare_start(recipe, patches, size_px, seed)
     loop = resolve_objective(recipe.loop, start)
     model = new_model(start.encoder, loop, patches, size_px)
     outcome = _optimise(model, patches, recipe, loop, seed, pick_device(device), None, checkpoint)
@@ -149,7 +149,7 @@ def _optimise(
     device: torch.device,
     validation: PatchSet | None,
     path: Path | None,
-) -> Outcome:
+) -> TrainingLog:
     inputs = (
         patches.key,
         validation and validation.key,
@@ -162,7 +162,7 @@ def _optimise(
 
 def _validate(model: Model, validation: PatchSet, picked_epoch: bool, device: torch.device) -> Estimate:
     """Calibrate the model on validation data, and say how it does there."""
-    features = embed(model.encoder, validation, device)
+    features = extract_features(model.encoder, validation, device)
     shared = model.seen.touches(validation.table)
     model.head.temperature *= fit_temperature(_logits(model, features), validation.targets)[0]
     reasons = {
@@ -176,10 +176,10 @@ def _validate(model: Model, validation: PatchSet, picked_epoch: bool, device: to
 
 
 @torch.no_grad()
-def _logits(model: Model, vectors: Vectors) -> Logits:
+def _logits(model: Model, vectors: Features) -> Logits:
     return np.asarray(model.head(torch.from_numpy(vectors).float()))
 
 
-def _provenance(recipe: Recipe, start: Start, seed: int, outcome: Outcome | None) -> dict[str, object]:
+def _provenance(recipe: Recipe, start: Start, seed: int, outcome: TrainingLog | None) -> dict[str, object]:
     settings = recipe.model_dump(mode="json", exclude={"name"}) | {"init": start.kind}
     return {"fewpatch": __version__, "recipe": settings, "seed": seed, **(asdict(outcome) if outcome else {})}

@@ -10,7 +10,7 @@ from fewpatch.storage.files import PathLike
 from fewpatch.training.recipe import Recipe, load_recipe
 
 
-def chosen_recipe(
+def resolve_recipe(
     recipe: PathLike | Recipe,
     init: PathLike | None,
     backbone: str | None,

@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from fewpatch.errors import InputError
-from fewpatch.model.model import read_header
+from fewpatch.model.model import read_model_header
 from fewpatch.storage.files import exclusive
 from fewpatch.training.finetune import ranks
 
@@ -21,7 +21,7 @@ def model_output(path: Path, *, encoder: bool, init: Path | None) -> Iterator[Pa
         raise InputError(f"{path} is a folder. Give -o a file name, such as {path / kind}.safetensors.")
     if path.exists() and init and init.exists() and path.samefile(init):
         raise InputError(f"{path} is the file that training starts from. Choose another -o.")
-    if path.exists() and ((header := read_header(path)) is None or bool(header.get("classes")) == encoder):
+    if path.exists() and ((header := read_model_header(path)) is None or bool(header.get("classes")) == encoder):
         raise InputError(f"{path} exists and is not a fewpatch {kind}. Move it, or choose another -o.")
     checkpoint, writer = path.with_name(f".{path.name}.checkpoint"), ranks.rank() == 0
     with exclusive(path.with_name(f".{path.name}.lock"), path) if writer else nullcontext():

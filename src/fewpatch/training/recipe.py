@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from fewpatch.errors import InputError
-from fewpatch.inference.projection import SpaceSettings
+from fewpatch.inference.projection import ProjectionSettings
 from fewpatch.model.encoder import EncoderSettings
 from fewpatch.settings import Settings, merged, read_toml, validated
 from fewpatch.storage.files import PathLike
@@ -57,7 +57,7 @@ class Loop(Settings):
         return self.steps or self.epochs * math.ceil(patches / self.batch)
 
 
-class FittedHead(SpaceSettings):
+class ProbeSettings(ProjectionSettings):
     """A kernel logistic regression on the features of the frozen encoder, in the space that SpaceSettings describes."""
 
     landmarks: NonNegativeInt = 1024  # of the kernel; 0 keeps the head linear
@@ -78,7 +78,7 @@ class Recipe(Settings):
     patch_size: Annotated[int, Field(ge=16, le=2048)] | None = None
     normalise_by: Literal["backbone", "data"] = "backbone"
     encoder: EncoderSettings = EncoderSettings()
-    head: FittedHead | None = None
+    head: ProbeSettings | None = None
     loop: Loop | None = None
     augment: Augmentation = Augmentation()
 

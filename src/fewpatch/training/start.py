@@ -7,7 +7,7 @@ import torch
 
 from fewpatch.model.encoder import Encoder, adapt_encoder, new_encoder
 from fewpatch.model.head import Head, HeadInfo
-from fewpatch.model.leakage_record import Seen
+from fewpatch.model.leakage_record import LeakageRecord
 from fewpatch.model.model import Model, load_model
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.training.recipe import Loop, Recipe
@@ -21,16 +21,18 @@ class Start:
 
     encoder: Encoder
     kind: str
-    seen: Seen
+    seen: LeakageRecord
     proxies: bool
 
 
-def start_of(recipe: Recipe, patches: PatchSet, size_px: int, seed: int) -> Start:
+def prepare_start(recipe: Recipe, patches: PatchSet, size_px: int, seed: int) -> Start:
     """The encoder for crops of `size_px` from `patches`. It also seeds all random weights drawn after it."""
     source = load_model(recipe.init_file, allow_encoder=True) if recipe.init_file else None
     torch.manual_seed(seed)
     if source is None:
-        start = Start(new_encoder(recipe.encoder, size_px, recipe.init == "imagenet"), recipe.init, Seen(), False)
+        start = Start(
+            new_encoder(recipe.encoder, size_px, recipe.init == "imagenet"), recipe.init, LeakageRecord(), False
+        )
     else:
         encoder = adapt_encoder(source.encoder, recipe.encoder, size_px)
         start = Start(encoder, "encoder", source.seen, source.head.info.proxies)

@@ -9,7 +9,7 @@ LabelBy = Literal["auto", "image", "slide", "folder"]
 _COLUMNS = {"slide": "slide", "folder": "label", "image": "source"}
 
 
-def weakly_labelled(patches: PatchSet, label_by: LabelBy = "auto") -> tuple[PatchSet, str]:
+def assign_weak_labels(patches: PatchSet, label_by: LabelBy = "auto") -> tuple[PatchSet, str]:
     """The patches labelled by slide, folder or image, and which it was. "auto" takes the first that gives two."""
     for kind in _COLUMNS if label_by == "auto" else [label_by]:
         column = patches.table[_COLUMNS[kind]]

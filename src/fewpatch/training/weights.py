@@ -6,7 +6,7 @@ import numpy.typing as npt
 from fewpatch.patches.patchset import PatchSet
 
 
-def balanced_weights(patches: PatchSet) -> npt.NDArray[np.float64]:
+def balance_weights(patches: PatchSet) -> npt.NDArray[np.float64]:
     """Weights with mean 1 under which every class counts the same.
 
     Within a class, a slide or region with n patches counts as √n: neighbours say much the same thing, yet one stray

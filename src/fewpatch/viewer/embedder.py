@@ -10,13 +10,13 @@ import numpy as np
 from fewpatch.console import log
 from fewpatch.errors import FewpatchError, InputError
 from fewpatch.inference.classify import from_features
-from fewpatch.inference.features import Vectors, embed_stream
-from fewpatch.inference.projection import Space, SpaceSettings
+from fewpatch.inference.features import Features, stream_features
+from fewpatch.inference.projection import Projection, ProjectionSettings
 from fewpatch.model.encoder import Encoder
 from fewpatch.model.model import Model
 from fewpatch.patches.patchset import PatchSet, Pixels, Rows
 from fewpatch.patches.sources.slide_reader import unreadable_rows
-from fewpatch.retrieval.pool import SAMPLE_PATCHES, pool_space
+from fewpatch.retrieval.pool import SAMPLE_PATCHES, learn_pool_projection
 
 URGENT_ROWS = 256  # embedded before looking again for newer labels
 
@@ -37,15 +37,15 @@ class Embedder:
         encoder: Encoder,
         pool: PatchSet,
         owners: Rows,
-        settings: SpaceSettings,
+        settings: ProjectionSettings,
         model: Model | None,
         device: str,
         urgent: Callable[[], Rows],
     ) -> None:
         self.encoder, self.device, self.focus = encoder, device, int(owners[0])
-        self.space: Space | None = None
+        self.projection: Projection | None = None
         self.sample = np.zeros(0, np.int64)
-        self.points = np.zeros((len(pool), 0), np.float32)
+        self.embeddings = np.zeros((len(pool), 0), np.float32)
         self.predicted = np.zeros((len(pool), len(model.classes) if model else 0), np.float32)
         self.ready, self.problem = np.zeros(len(pool), bool), ""
         self._pool, self._owners, self._settings, self._model, self._urgent = pool, owners, settings, model, urgent
@@ -70,7 +70,7 @@ class Embedder:
         """About how much is done, from 0 to 1, of the work that comes before the first point."""
         sample = min(len(self._pool), SAMPLE_PATCHES)
         views = min(self._settings.view_budget, sample * self._settings.views)
-        return 1.0 if self.space else min(self._read / (sample + views), 0.99)
+        return 1.0 if self.projection else min(self._read / (sample + views), 0.99)
 
     def wait_for(self, rows: Rows, timeout_s: float) -> bool:
         """Put these rows first, and say whether they became ready in time."""
@@ -89,11 +89,13 @@ class Embedder:
     def _run(self) -> None:
         try:
             with suppress(_Stopped):
-                space, self.sample, vectors = pool_space(self.encoder, self._watched, self._settings, self.device)
-                self.points = np.zeros((len(self._pool), space.matrix.shape[1]), np.float32)
-                self.space = space
-                self._keep(space, self.sample, vectors)
-                self._embed_all(space)
+                projection, self.sample, vectors = learn_pool_projection(
+                    self.encoder, self._watched, self._settings, self.device
+                )
+                self.embeddings = np.zeros((len(self._pool), projection.matrix.shape[1]), np.float32)
+                self.projection = projection
+                self._keep(projection, self.sample, vectors)
+                self._embed_all(projection)
         except Exception as error:  # labelling goes on, so the page must say why the overlay does not
             self._report(error)
         finally:
@@ -106,7 +108,7 @@ class Embedder:
         self.problem = str(error) if known else f"Embedding stopped ({error}). Labels are still being saved."
         log.warning(self.problem, exc_info=None if known else error)
 
-    def _embed_all(self, space: Space) -> None:
+    def _embed_all(self, projection: Projection) -> None:
         one_by_one = False  # starting a stream is slow, so one serves all slides unless a slide turns out damaged
         while len(rows := np.flatnonzero(self._wanted)):
             focus = self.focus
@@ -115,10 +117,10 @@ class Embedder:
                 rows = rows[self._owners[rows] == self._owners[rows[0]]]
             try:
                 if not one_by_one:
-                    self._embed_urgent(space)
-                for _ in self._stream(space, rows[self._wanted[rows]]):
+                    self._embed_urgent(projection)
+                for _ in self._stream(projection, rows[self._wanted[rows]]):
                     if not one_by_one:
-                        self._embed_urgent(space)
+                        self._embed_urgent(projection)
                     if self.focus != focus and self._wanted[self._owners == (focus := self.focus)].any():
                         break
             except InputError as error:
@@ -127,22 +129,22 @@ class Embedder:
                     self._report(error)
                 one_by_one = True
 
-    def _embed_urgent(self, space: Space) -> None:
+    def _embed_urgent(self, projection: Projection) -> None:
         while True:
             rows = np.concatenate([np.flatnonzero(self._asked), self._urgent()])
             if not len(rows := rows[self._wanted[rows]]):
                 return
-            list(self._stream(space, np.unique(rows[:URGENT_ROWS])))
+            list(self._stream(projection, np.unique(rows[:URGENT_ROWS])))
 
-    def _stream(self, space: Space, rows: Rows) -> Iterator[None]:
-        for done, vectors in embed_stream(self.encoder, self._watched.take(rows), self.device):
+    def _stream(self, projection: Projection, rows: Rows) -> Iterator[None]:
+        for done, vectors in stream_features(self.encoder, self._watched.take(rows), self.device):
             if self._stop.is_set():
                 raise _Stopped
-            self._keep(space, rows[done], vectors)
+            self._keep(projection, rows[done], vectors)
             yield
 
-    def _keep(self, space: Space, rows: Rows, vectors: Vectors) -> None:
-        self.points[rows] = space(vectors)
+    def _keep(self, projection: Projection, rows: Rows, vectors: Features) -> None:
+        self.embeddings[rows] = projection(vectors)
         if self._model and self._model.classes:
             self.predicted[rows] = from_features(self._model, vectors).probabilities
         readable = np.delete(rows, unreadable_rows(self._pool.take(rows)))

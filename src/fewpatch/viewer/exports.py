@@ -16,8 +16,8 @@ import shapely
 from fewpatch import __version__
 from fewpatch.console import log
 from fewpatch.errors import InputError
-from fewpatch.inference.features import embed
-from fewpatch.patches.label_tables import label_sheet
+from fewpatch.inference.features import extract_features
+from fewpatch.patches.label_tables import make_label_table
 from fewpatch.patches.patchset import UNLABELLED
 from fewpatch.patches.sources.pcam import find_pcam
 from fewpatch.slides.annotations.qupath import feature, write_features
@@ -41,14 +41,14 @@ def save_model(session: Session) -> Path:
     if not embedder.wait_for(session.labels.now.training, SAVE_WAIT_S) and embedder.running:
         raise InputError("Some labelled patches are not embedded yet. Try again in a moment.")
     assessment = session.learner.assess()
-    if assessment is None or embedder.space is None:
+    if assessment is None or embedder.projection is None:
         raise InputError("A model needs labels in at least two classes. Label some more.")
     fit, estimate = assessment.fit, assessment.estimate
     present, counts = np.unique(fit.patches.targets, return_counts=True)
     patches = fit.patches.with_classes([fit.patches.classes[target] for target in present])
     classifier = Classifier(fit.classifier.weight[present], fit.classifier.bias[present], assessment.temperature)
-    vectors = embed(embedder.encoder, patches, embedder.device)
-    model = assemble(embedder.encoder, embedder.space, classifier, patches, vectors, assessment.inner)
+    vectors = extract_features(embedder.encoder, patches, embedder.device)
+    model = assemble(embedder.encoder, embedder.projection, classifier, patches, vectors, assessment.inner)
     sample = session.pool.take(embedder.sample)
     model.seen = session.origin.seen.including(patches, "labelled").including(sample, "unlabelled")
     recipe = session.recipe.model_copy(update={"head": session.head})
@@ -74,7 +74,7 @@ def export_labels(session: Session) -> tuple[int, list[Path]]:
         raise InputError("Nothing is labelled yet. Label some patches first.")
     if find_pcam(Path(table["source"].iat[0])):
         raise InputError("A sheet cannot name patches inside PCam's files. Save the model instead.")
-    rows = label_sheet(table, sheet, session.mpp)
+    rows = make_label_table(table, sheet, session.mpp)
     # A slide that states no resolution may have had it from a sheet, and not from --mpp.
     if given := {slide.key: slide.mpp for slide in session.slides if slide.mpp_source == "--mpp"}:
         rows["mpp"] = [given.get(key, session.mpp) for key in table["slide_key"]]

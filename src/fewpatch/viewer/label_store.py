@@ -55,7 +55,7 @@ class Action(NamedTuple):
     places: list[Place]
 
 
-class Store:
+class LabelStore:
     """A method that returns has reached the disk. No connection is held, so the file is whole between calls."""
 
     def __init__(self, path: Path) -> None:

@@ -14,7 +14,7 @@ from fewpatch.errors import InputError
 from fewpatch.patches.patchset import UNLABELLED, PatchSet, Rows
 from fewpatch.slides.slide import Slide
 from fewpatch.viewer.label_locations import grid_rows, places_of, rows_of, with_places
-from fewpatch.viewer.label_store import Kind, Place, Store
+from fewpatch.viewer.label_store import Kind, LabelStore, Place
 
 MAX_CLASSES = 200
 MAX_NAME_CHARACTERS = 100
@@ -62,7 +62,9 @@ class Labels:
     The pool gains a patch for each stored label that is not on its grid: use `now.pool`.
     """
 
-    def __init__(self, store: Store, pool: PatchSet, slides: list[Slide], model_classes: Sequence[str] = ()) -> None:
+    def __init__(
+        self, store: LabelStore, pool: PatchSet, slides: list[Slide], model_classes: Sequence[str] = ()
+    ) -> None:
         self._store, self._lock = store, threading.Lock()
         self.given = self._adopt([*model_classes, *pool.classes])
         actions = store.actions()

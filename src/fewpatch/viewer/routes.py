@@ -15,7 +15,7 @@ from pydantic import Field, NonNegativeInt
 from fewpatch.errors import FewpatchError, InputError
 from fewpatch.patches.patchset import UNLABELLED
 from fewpatch.settings import Settings
-from fewpatch.viewer import payloads as describe
+from fewpatch.viewer import payloads
 from fewpatch.viewer.exports import export_labels, save_model
 from fewpatch.viewer.label_store import Kind
 from fewpatch.viewer.payloads import Json
@@ -87,18 +87,18 @@ def _add_pictures(app: FastAPI, session: Session) -> None:
 
 
 def _add_queries(app: FastAPI, session: Session) -> None:
-    app.get("/api/setup")(lambda: describe.setup(session))
-    app.get("/api/state")(lambda: describe.state(session))
-    app.get("/api/accuracy")(lambda: describe.accuracy(session))
+    app.get("/api/setup")(lambda: payloads.setup(session))
+    app.get("/api/state")(lambda: payloads.state(session))
+    app.get("/api/accuracy")(lambda: payloads.accuracy(session))
 
     @app.get("/api/slides/{slide}/corners")
     def corners(slide: int) -> Response:
         session.embedder.focus = _within(slide, len(session.slides))  # a page asks for these as it opens a slide
-        return Response(describe.corners(session, slide), media_type="application/octet-stream")
+        return Response(payloads.corners(session, slide), media_type="application/octet-stream")
 
     @app.get("/api/slides/{slide}/overlay")
     def overlay(slide: int, shown: Target = None, from_model: bool = False) -> Response:
-        planes = describe.overlay(session, _within(slide, len(session.slides)), shown, from_model)
+        planes = payloads.overlay(session, _within(slide, len(session.slides)), shown, from_model)
         return Response(planes, media_type="application/octet-stream")
 
     @app.get("/api/suggestions")
@@ -108,12 +108,12 @@ def _add_queries(app: FastAPI, session: Session) -> None:
         kept = np.array([_within(row, len(session.pool)) for row in keep or ()], np.int64)
         kept = kept[(now.targets[kept] == UNLABELLED) & ~now.skipped[kept]]
         rows = np.concatenate([kept, session.learner.suggestions(count - len(kept), kept)])
-        return {"patches": describe.patches(session, rows)}
+        return {"patches": payloads.patches(session, rows)}
 
     @app.get("/api/patches/{row}/similar")
     def similar(row: int, count: Count = 60, unlabelled: bool = False) -> Json:
         rows, cosines = session.learner.similar(_within(row, len(session.pool)), count, unlabelled)
-        query, *hits = describe.patches(session, np.append(row, rows))
+        query, *hits = payloads.patches(session, np.append(row, rows))
         hits = [hit | {"similarity": cosine} for hit, cosine in zip(hits, cosines.tolist(), strict=True)]
         return {"query": query, "patches": hits}
 
@@ -135,7 +135,7 @@ def _add_queries(app: FastAPI, session: Session) -> None:
             shares = session.learner.probabilities()
             rows = rows[:0] if shares is None else rows[shares[rows].argmax(1) == target]
             rows = rows if shares is None else rows[np.argsort(-shares[rows].max(1), kind="stable")]
-        return {"total": len(rows), "patches": describe.patches(session, rows[start : start + count])}
+        return {"total": len(rows), "patches": payloads.patches(session, rows[start : start + count])}
 
 
 def _add_actions(app: FastAPI, session: Session) -> None:
@@ -143,16 +143,16 @@ def _add_actions(app: FastAPI, session: Session) -> None:
     def act(action: NewAction) -> Json:
         _within(max(action.rows), len(session.pool))
         number = session.labels.record(action.kind, action.target, np.unique(action.rows))
-        return {"action": number, "state": describe.state(session)}
+        return {"action": number, "state": payloads.state(session)}
 
     @app.post("/api/actions/{action}/undo")
     def undo(action: int) -> Json:
         session.labels.undo(action)
-        return {"state": describe.state(session)}
+        return {"state": payloads.state(session)}
 
     @app.post("/api/classes")
     def name_class(naming: ClassName) -> Json:
-        return {"target": session.labels.name_class(naming.name, naming.target), "state": describe.state(session)}
+        return {"target": session.labels.name_class(naming.name, naming.target), "state": payloads.state(session)}
 
     @app.post("/api/model")
     def model() -> Json:

@@ -14,11 +14,11 @@ from fewpatch.patches.loading import Data
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.retrieval.pool import SAMPLE_PATCHES
 from fewpatch.storage.files import PathLike, digest, output_folder
-from fewpatch.training.recipe import FittedHead, Recipe
-from fewpatch.training.start import start_of
+from fewpatch.training.recipe import ProbeSettings, Recipe
+from fewpatch.training.start import prepare_start
 from fewpatch.viewer.embedder import Embedder
 from fewpatch.viewer.label_locations import open_slides, owners
-from fewpatch.viewer.label_store import Store
+from fewpatch.viewer.label_store import LabelStore
 from fewpatch.viewer.labels import Labels
 from fewpatch.viewer.learner import Learner
 from fewpatch.viewer.pictures import Pictures
@@ -31,7 +31,7 @@ class Session:
     """Patches are known by their row in `pool`, and slides by their index. `spans` has each slide's rows."""
 
     def __init__(
-        self, pool: PatchSet, store: Store, recipe: Recipe, model: Model | None, mpp: float | None, device: str
+        self, pool: PatchSet, store: LabelStore, recipe: Recipe, model: Model | None, mpp: float | None, device: str
     ) -> None:
         self.project, self.recipe, self.model, self.mpp = store.path.parent, recipe, model, mpp
         self.slides = open_slides(pool, mpp)
@@ -40,10 +40,10 @@ class Session:
         self.owners = owners(self.pool, self.slides)
         edges = np.searchsorted(self.owners, np.arange(len(self.slides) + 1)).tolist()
         self.spans = list(map(slice, edges[:-1], edges[1:]))
-        self.origin = model or start_of(recipe, pool, pool.size_px, seed=0)
+        self.origin = model or prepare_start(recipe, pool, pool.size_px, seed=0)
         # A linear head with no search for its penalty redraws a slide at once.
         used = {"landmarks": 0, "c_factors": (1.0,), "pool": SAMPLE_PATCHES}
-        self.head = head = (recipe.head or FittedHead()).model_copy(update=used)
+        self.head = head = (recipe.head or ProbeSettings()).model_copy(update=used)
         self.embedder = Embedder(
             self.origin.encoder, self.pool, self.owners, head, model, device, lambda: self.labels.now.training
         )
@@ -64,11 +64,11 @@ def default_project(data: Data) -> Path:
 
 
 @contextmanager
-def open_project(folder: PathLike) -> Iterator[Store]:
+def open_project(folder: PathLike) -> Iterator[LabelStore]:
     """Hold the project folder. A second viewer would not see this one's labels, so it is refused."""
     with ExitStack() as stack:
         try:
             held = stack.enter_context(output_folder(Path(folder).expanduser(), "view", [MODEL, SHEET, QUPATH]))
         except InputError as error:
             raise InputError(str(error).replace("another -o", "another --project")) from None
-        yield Store(held.absolute() / STORE)
+        yield LabelStore(held.absolute() / STORE)

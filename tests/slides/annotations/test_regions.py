@@ -15,6 +15,7 @@ from fewpatch.slides.annotations import qupath
 from fewpatch.slides.annotations import regions as annotations
 from fewpatch.slides.annotations.regions import find_annotations, read_annotations
 from fewpatch.slides.annotations.tile_labels import label_places
+from fewpatch.slides.colours import class_colours
 from fewpatch.slides.tiling import Grid
 
 OUTER, HOLE, OTHER = box(1, 1, 5, 5), box(2, 2, 4, 4), box(5, 1, 9, 4)
@@ -181,7 +182,7 @@ def test_written_features_are_what_qupath_imports_and_predictions_are_not_labels
     qupath.write_features(path := tmp_path / "a.geojson", [*tiles, region])
     first, second, third = json.loads(path.read_bytes())["features"]
     assert first["geometry"]["coordinates"] == [box(90, 30, 154, 94, 1)]
-    assert first["properties"]["classification"] == {"name": "间质", "color": list(qupath.class_colours(2)[1])}
+    assert first["properties"]["classification"] == {"name": "间质", "color": list(class_colours(2)[1])}
     assert second["properties"]["measurements"] == {'prob_50% "a"': 1, "prob_间质": 0}
     assert third["geometry"]["type"] == "MultiPolygon" and third["properties"]["measurements"] == {"n": 2}
     read = read_annotations(path)
@@ -189,8 +190,8 @@ def test_written_features_are_what_qupath_imports_and_predictions_are_not_labels
 
 
 def test_class_colours_are_distinct_and_stable():
-    assert len(set(qupath.class_colours(100))) == 100
-    assert qupath.class_colours(100)[:15] == qupath.class_colours(15)
+    assert len(set(class_colours(100))) == 100
+    assert class_colours(100)[:15] == qupath.class_colours(15)
 
 
 def test_real_exports(shared):

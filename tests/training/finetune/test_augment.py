@@ -5,7 +5,7 @@ import pytest
 import torch
 import torchvision.transforms.functional as TF
 
-from fewpatch.model.pixels import Restain, draw_stains, to_unit, turn
+from fewpatch.model.pixels import Restain, apply_symmetry, draw_stains, to_unit
 from fewpatch.slides.colours import STAINS
 from fewpatch.training.finetune import augment
 from fewpatch.training.recipe import Augmentation
@@ -62,7 +62,7 @@ def test_a_shift_is_a_crop_of_the_reflected_image():
 
 def test_right_angles_and_flips_give_all_eight_symmetries_unblurred():
     settings, pixels = Augmentation(rotation="right-angles"), pictures(1).repeat(64, 1, 1, 1)
-    symmetries = torch.cat([turn(to_unit(pixels[:1]), index) for index in range(8)])
+    symmetries = torch.cat([apply_symmetry(to_unit(pixels[:1]), index) for index in range(8)])
     errors = (applied(settings, pixels, drawn(settings, 64))[:, None] - symmetries).abs().amax((2, 3, 4))
     assert errors.amin(1).max() < 1e-4
     assert len(errors.argmin(1).unique()) == 8

@@ -13,7 +13,7 @@ from fewpatch.training.finetune import loop
 from fewpatch.training.finetune.step import Step
 from fewpatch.training.fit import fit
 from fewpatch.training.recipe import Augmentation, Loop, load_recipe
-from fewpatch.training.start import new_model, start_of
+from fewpatch.training.start import new_model, prepare_start
 
 CPU = torch.device("cpu")
 PLAIN = {"hue": 0, "saturation": 0, "brightness": 0, "contrast": 0}
@@ -39,7 +39,7 @@ def test_a_shorter_run_cuts_the_decay_and_a_longer_one_stretches_it():
 
 
 def test_an_epoch_shows_every_patch_and_epochs_differ(patches):
-    source = feed.Feed(patches, tiny.SIDE, Loop(batch=10), Augmentation(), 0, CPU)
+    source = feed.BatchSource(patches, tiny.SIDE, Loop(batch=10), Augmentation(), 0, CPU)
     epochs = [np.concatenate([source.rows(3 * epoch + step) for step in range(3)]) for epoch in range(2)]
     assert all(set(epoch) == set(range(24)) for epoch in epochs)
     assert (epochs[0] != epochs[1]).any()
@@ -48,9 +48,9 @@ def test_an_epoch_shows_every_patch_and_epochs_differ(patches):
 @pytest.mark.parametrize("crop_px", [tiny.SIDE, 16])
 def test_streamed_batches_equal_resident_ones(patches, monkeypatch, crop_px):
     arguments = patches, crop_px, Loop(batch=5, objective="pi"), Augmentation(pad=0.1), 0, CPU
-    resident = feed.Feed(*arguments)
+    resident = feed.BatchSource(*arguments)
     monkeypatch.setattr(feed, "HOST_BYTES", 0)
-    streamed = feed.Feed(*arguments)
+    streamed = feed.BatchSource(*arguments)
     assert resident.resident is not None and streamed.resident is None
     for left, right in zip(resident.batches(0, 7), streamed.batches(0, 7), strict=True):
         torch.testing.assert_close(left, right)
@@ -59,7 +59,7 @@ def test_streamed_batches_equal_resident_ones(patches, monkeypatch, crop_px):
 
 def test_balance_draws_a_rare_class_as_often(patches):
     skewed = patches.take(np.r_[0:8, 8:9])
-    source = feed.Feed(skewed, tiny.SIDE, Loop(balance=True), Augmentation(), 0, CPU)
+    source = feed.BatchSource(skewed, tiny.SIDE, Loop(balance=True), Augmentation(), 0, CPU)
     assert np.mean([source.rows(step) == 8 for step in range(200)]) == pytest.approx(0.5, abs=0.05)
 
 
@@ -72,7 +72,7 @@ def test_every_objective_learns(patches, objective):
 
 def test_proxies_move(patches):
     recipe = tiny.recipe("paper-crc", loop={"objective": "proxynca", "steps": 3})
-    model = new_model(start_of(recipe, patches, tiny.SIDE, 0).encoder, recipe.loop, patches, tiny.SIDE)
+    model = new_model(prepare_start(recipe, patches, tiny.SIDE, 0).encoder, recipe.loop, patches, tiny.SIDE)
     before = model.head.weight.detach().clone()
     loop.optimise(model, patches, recipe.loop, recipe.augment, 0, CPU)
     assert (model.head.weight - before).norm(dim=1).min() > 1e-4

@@ -13,8 +13,8 @@ from fewpatch.training.fit import fit
 from fewpatch.training.probe import fit as frozen
 from fewpatch.training.probe.classifier import ABSENT, fit_classifier, fit_temperature
 from fewpatch.training.probe.label_propagation import guess_labels
-from fewpatch.training.recipe import FittedHead
-from fewpatch.training.weights import balanced_weights
+from fewpatch.training.recipe import ProbeSettings
+from fewpatch.training.weights import balance_weights
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,7 @@ def with_column(patches, **columns):
 
 def test_classes_count_alike_and_slides_by_the_root_of_their_size(patches):
     some = with_column(patches.take(np.arange(14)), slide=["a"] * 9 + ["b", "c", "c", "a", "a"])
-    weights = balanced_weights(some)
+    weights = balance_weights(some)
     assert weights[:12].sum() == pytest.approx(7) == weights[12:].sum()
     assert [weights[:9].sum(), weights[10:12].sum()] == pytest.approx([3 * weights[9], 2**0.5 * weights[9]])
 
@@ -36,7 +36,7 @@ def test_classes_count_alike_and_slides_by_the_root_of_their_size(patches):
 def test_a_class_without_labels_is_never_predicted(patches):
     two = patches.take(patches.targets != 1)
     points = np.eye(3, dtype=np.float32)[two.targets]
-    probabilities = fit_classifier(points, two, FittedHead()).probabilities(np.eye(3, dtype=np.float32))
+    probabilities = fit_classifier(points, two, ProbeSettings()).probabilities(np.eye(3, dtype=np.float32))
     assert probabilities[[0, 2]].argmax(1).tolist() == [0, 2]
     assert not probabilities[:, 1].any()
 
@@ -96,8 +96,10 @@ def test_the_model_gives_the_fitted_classifiers_probabilities(patches, monkeypat
 
 def test_a_pool_is_used_without_its_labels_or_the_held_out_slides(patches, monkeypatch):
     few, pool = patches.take(np.arange(36) % 12 < 4), patches.take(np.arange(36) % 12 >= 4)
-    sizes, real = [], frozen.fit_space
-    monkeypatch.setattr(frozen, "fit_space", lambda vectors, *rest: sizes.append(len(vectors)) or real(vectors, *rest))
+    sizes, real = [], frozen.fit_projection
+    monkeypatch.setattr(
+        frozen, "fit_projection", lambda vectors, *rest: sizes.append(len(vectors)) or real(vectors, *rest)
+    )
     model = fit(few, tiny.recipe(), unlabelled=pool).model
     assert sizes == [27, 27, 27, 27, 36]
     assert model.key() == fit(few, tiny.recipe(), unlabelled=pool.relabel(["wrong"] * 24)).model.key()
@@ -120,7 +122,7 @@ def test_the_kernel_head_is_kernel_logistic_regression(patches):
     angles = np.arange(24) * np.pi / 2 + np.random.default_rng(0).normal(0, 0.2, 24)
     points = np.column_stack([np.cos(angles), np.sin(angles), np.random.default_rng(1).normal(0, 0.3, (24, 20))])
     points = (points / np.linalg.norm(points, axis=1, keepdims=True)).astype(np.float32)
-    fitted = fit_classifier(points, two, FittedHead(c=24**0.5))
+    fitted = fit_classifier(points, two, ProbeSettings(c=24**0.5))
     for landmark, weight in zip(fitted.landmarks, fitted.weight[1], strict=True):
         kernel = [np.exp(-((landmark - other) ** 2).sum() / 2) for other in fitted.landmarks]
         chance = 1 / (1 + np.exp(-np.dot(kernel, fitted.weight[1]) - fitted.bias[1]))

@@ -75,7 +75,7 @@ def find_lesions(heatmap: Heatmap, lesion: str, threshold: float) -> Lesions:
     table = pd.DataFrame(
         {
             "lesion": np.arange(1, count + 1),
-            "area_mm2": cells * heatmap.cell_mm2,
+            "area_mm2": cells * heatmap.tile_mm2,
             "diameter_mm": diameters * heatmap.grid.mpp / 1000,
             "solidity": shapely.area(shapes) / shapely.area(hulls),
             "eccentricity": np.sqrt(2 * spread / (xx + yy + spread)),
@@ -87,8 +87,8 @@ def find_lesions(heatmap: Heatmap, lesion: str, threshold: float) -> Lesions:
     )
     values = {
         "lesion_count": count,
-        "lesion_area_mm2": inside.sum() * heatmap.cell_mm2,
-        "confident_area_mm2": (probability >= max(CONFIDENT, threshold)).sum() * heatmap.cell_mm2,
+        "lesion_area_mm2": inside.sum() * heatmap.tile_mm2,
+        "confident_area_mm2": (probability >= max(CONFIDENT, threshold)).sum() * heatmap.tile_mm2,
         "lesion_share": inside.mean(),
         "max_probability": probability.max(),
         "mean_probability": probability.mean(),

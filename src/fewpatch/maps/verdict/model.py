@@ -40,7 +40,7 @@ class Linear(Settings):
         return odds
 
 
-class Estimate(Settings):
+class VerdictEstimate(Settings):
     """Cross-validated figures, from 0 to 1. `confusion[i][j]` counts slides of class i that were called j."""
 
     slides: PositiveInt
@@ -75,7 +75,7 @@ class VerdictModel(Settings):
     stride_px: PositiveInt
     features: tuple[str, ...] = FEATURES
     linear: Linear
-    estimate: Estimate
+    estimate: VerdictEstimate
     slide_keys: tuple[str, ...]
 
     @model_validator(mode="after")
@@ -108,12 +108,12 @@ def load_verdict_model(path: Path) -> VerdictModel:
     return validated(VerdictModel, values, path)
 
 
-def fit_linear(features: Floats, targets: Ints, cell_mm: float) -> Linear:
+def fit_linear(features: Floats, targets: Ints, step_mm: float) -> Linear:
     """Every class weighs the same. Sizes span decades, so they count by their logarithm from about one cell up."""
     from sklearn.linear_model import LogisticRegression
     from sklearn.preprocessing import StandardScaler
 
-    units = {"mm2": cell_mm**2, "mm": cell_mm, "share": 1e-3}
+    units = {"mm2": step_mm**2, "mm": step_mm, "share": 1e-3}
     unit = [units.get(name.rpartition("_")[2], 1.0) for name in FEATURES]
     scaler = StandardScaler()
     scaled = scaler.fit_transform(np.log1p(features / unit))
@@ -130,14 +130,14 @@ def fit_linear(features: Floats, targets: Ints, cell_mm: float) -> Linear:
     )
 
 
-def held_out_calls(features: Floats, targets: Ints, groups: Ints, cell_mm: float, folds: int, seed: int) -> Ints:
+def held_out_calls(features: Floats, targets: Ints, groups: Ints, step_mm: float, folds: int, seed: int) -> Ints:
     """Each slide's call by a model that saw no slide of its group."""
     from sklearn.model_selection import StratifiedGroupKFold
 
     calls = np.empty_like(targets)
     for train, test in StratifiedGroupKFold(folds, shuffle=True, random_state=seed).split(features, targets, groups):
         known = np.unique(targets[train])
-        linear = fit_linear(features[train], targets[train], cell_mm)
+        linear = fit_linear(features[train], targets[train], step_mm)
         calls[test] = known[linear.probabilities(features[test]).argmax(1)]
     return calls
 

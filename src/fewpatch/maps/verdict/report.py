@@ -7,15 +7,16 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from fewpatch.maps import scan_files as store
+from fewpatch.maps import scan_files
 from fewpatch.maps.heatmap import OFF_TISSUE
-from fewpatch.maps.picture import area_text, per_pixel, tinted
+from fewpatch.maps.picture import area_text, sample_tile_values, tint
 from fewpatch.maps.scan_files import Scan
 from fewpatch.maps.scan_report import MAX_PICTURED, small
 from fewpatch.maps.verdict.lesions import Lesions, find_lesions
 from fewpatch.maps.verdict.model import VerdictModel
 from fewpatch.reports import write_report
 from fewpatch.slides.annotations import qupath
+from fewpatch.slides.colours import class_colours
 
 LISTED_LESIONS = 5
 
@@ -25,7 +26,7 @@ _LARGEST, _OTHERS = (0, 200, 90), (255, 215, 0)  # neither is found in H&E
 def lesion_features(lesions: Lesions, model: VerdictModel, scan: Scan) -> Iterator[str]:
     """An annotation for each lesion, in the colour that its class has in the heatmap."""
     classes = scan.method.classes
-    colour = qupath.class_colours(len(classes))[classes.index(model.lesion)]
+    colour = class_colours(len(classes))[classes.index(model.lesion)]
     rows = lesions.table.drop(columns=["centre_x", "centre_y"]).round(6).to_dict("records")
     for shape, row in zip(lesions.shapes, rows, strict=True):
         yield qupath.feature(
@@ -51,11 +52,11 @@ def write_verdict_report(
     doubtful_first = table.sort_values(["unlike_training", "probability"], ascending=[False, True])
     for row in doubtful_first.head(MAX_PICTURED).to_dict("records"):
         folder, scan = heatmaps / row["slide"], scans[row["slide"]]
-        heatmap = store.read_heatmap(folder, scan)
+        heatmap = scan_files.read_heatmap(folder, scan)
         lesions = find_lesions(heatmap, model.lesion, model.threshold)
-        with Image.open(folder / store.THUMBNAIL) as tissue:
-            calls = per_pixel(heatmap, np.clip(lesions.numbers, OFF_TISSUE, 1), scan.bounds, tissue.size)
-            marked = tinted(tissue, calls, (_LARGEST, _OTHERS))
+        with Image.open(folder / scan_files.THUMBNAIL) as tissue:
+            calls = sample_tile_values(heatmap, np.clip(lesions.numbers, OFF_TISSUE, 1), scan.bounds, tissue.size)
+            marked = tint(tissue, calls, (_LARGEST, _OTHERS))
             pictured.append((row, small(tissue), small(marked), lesions.table.head(LISTED_LESIONS).to_dict("records")))
     write_report(
         path,

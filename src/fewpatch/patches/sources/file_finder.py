@@ -6,7 +6,7 @@ from pathlib import Path, PureWindowsPath
 
 from fewpatch.console import listed
 from fewpatch.errors import InputError
-from fewpatch.patches.identity import plain
+from fewpatch.patches.identity import fold_name
 from fewpatch.slides.readers.formats import SCANNER_SUFFIXES, is_slide
 from fewpatch.slides.readers.images import IMAGE_SUFFIXES
 
@@ -27,7 +27,7 @@ class FileFinder:
         self._sheet = sheet
         self._entries = cache(self._list)
         # Kaggle keeps the images of train_labels.csv in train/.
-        stem = plain(sheet.stem)
+        stem = fold_name(sheet.stem)
         alike = (stem, stem.removesuffix("labels").rstrip(" _-"), f"{stem}_images", "images")
         self._roots = [
             str(self.home),
@@ -53,7 +53,7 @@ class FileFinder:
         for root in self._roots:
             paths = [root]
             for part in parts:
-                paths = [path for folder in paths for path in self._entries(folder).get(plain(part), ())]
+                paths = [path for folder in paths for path in self._entries(folder).get(fold_name(part), ())]
             paths = [path for path in paths if _is_source(Path(path))]
             if len(paths) > 1:
                 raise InputError(f"{self._sheet}: {name!r} could be {listed(paths)}. Give the exact file name.")
@@ -71,7 +71,7 @@ class FileFinder:
             return entries
         for path in paths:
             for name in (path.name, path.stem) if path.suffix.lower() in DATA_SUFFIXES else (path.name,):
-                entries.setdefault(plain(name), []).append(str(path))
+                entries.setdefault(fold_name(name), []).append(str(path))
         return entries
 
 

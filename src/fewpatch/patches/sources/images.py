@@ -8,7 +8,7 @@ import pandas as pd
 
 from fewpatch.console import counted, listed, progress
 from fewpatch.errors import InputError
-from fewpatch.patches.field_of_view import MPP_TOLERANCE, Cuts, Field, cut, plan_cuts
+from fewpatch.patches.field_of_view import MPP_TOLERANCE, Cuts, FieldOfView, cut, plan_cuts
 from fewpatch.patches.patchset import PatchSet, Rows
 from fewpatch.patches.problems import Problems
 from fewpatch.patches.readers import _cut_rows, _decoded, _in_threads, _runs
@@ -42,7 +42,7 @@ class ImageFiles:
         return np.stack([cut(pixels, self.cuts.boxes[row], self.cuts.size_px) for row in rows])
 
 
-def image_patches(files: pd.DataFrame, mpp: float | None, field: Field, problems: Problems) -> PatchSet:
+def image_patches(files: pd.DataFrame, mpp: float | None, field: FieldOfView, problems: Problems) -> PatchSet:
     """Patches from rows of `list_files`. A file's µm/px is its row's, else the one it states, else `mpp`."""
     headers, errors = {}, []
     with progress("Opening images", len(files)) as advance:

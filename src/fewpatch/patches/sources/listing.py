@@ -12,7 +12,7 @@ from fewpatch.console import counted, listed
 from fewpatch.errors import InputError
 from fewpatch.patches.problems import Problems
 from fewpatch.patches.sources.file_finder import DATA_SUFFIXES, FileFinder, absolute_path
-from fewpatch.patches.tables import SHEET_SUFFIXES, read_sheet
+from fewpatch.patches.tables import TABLE_SUFFIXES, read_table
 from fewpatch.slides.readers.formats import distinct_slides, is_slide
 from fewpatch.slides.readers.images import IMAGE_SUFFIXES, TIFF_SUFFIXES, read_header
 from fewpatch.slides.slide import MAX_MPP, MIN_MPP
@@ -37,7 +37,7 @@ def list_files(data: Path, problems: Problems) -> pd.DataFrame:
         return _list_folder(data, problems)
     if not data.exists():
         raise InputError(f"{data}: no such file or folder. Check the path.")
-    if data.suffix.lower() in SHEET_SUFFIXES | {".xls", ".ods", ".numbers"}:
+    if data.suffix.lower() in TABLE_SUFFIXES | {".xls", ".ods", ".numbers"}:
         return _list_sheet(data, problems)
     if data.suffix.lower() not in DATA_SUFFIXES and not is_slide(data):
         raise InputError(
@@ -143,7 +143,7 @@ def _could_be_patch(source: str) -> bool:
 
 
 def _list_sheet(sheet: Path, problems: Problems) -> pd.DataFrame:
-    table = read_sheet(sheet, [], ["path", *_BLANK])
+    table = read_table(sheet, [], ["path", *_BLANK])
     absent = table.attrs["absent"]
     table.attrs = {}
     if "path" in absent:

@@ -203,7 +203,7 @@ def _unlabelled(x: object, y: object) -> pd.DataFrame:
 
 def _tissue_places(slide: Slide, grid: Grid, options: SlideOptions) -> pd.DataFrame:
     _require_room(slide, grid.extent)
-    return _unlabelled(*grid.positions(*np.nonzero(find_tissue(slide, options.tissue).cells(grid))))
+    return _unlabelled(*grid.positions(*np.nonzero(find_tissue(slide, options.tissue).tiles(grid))))
 
 
 def _require_room(slide: Slide, extent: int) -> None:

@@ -106,7 +106,7 @@ def _settle_overlaps(annotations: Annotations, extent: int) -> tuple[list[Geomet
 def _covered_cells(area: Geometry, grid: Grid) -> Ints:
     """The top-left corners, (n, 2), of the cells whose centre and half of whose area lie in `area`."""
     left, top, right, bottom = np.subtract(area.bounds, grid.extent / 2)
-    (row0, row1), (column0, column1) = grid.cells([math.floor(left), right], [math.floor(top), bottom])
+    (row0, row1), (column0, column1) = grid.tile_indices([math.floor(left), right], [math.floor(top), bottom])
     rows, columns = np.mgrid[max(row0, 0) : row1 + 1, max(column0, 0) : column1 + 1].reshape(2, -1)
     on_grid = (rows < grid.rows) & (columns < grid.columns)
     x, y = grid.positions(rows[on_grid], columns[on_grid])

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fewpatch.inference.runtime import ahead
+from fewpatch.inference.runtime import prefetch
 from fewpatch.patches.patchset import PatchSet, Rows
 from fewpatch.training.finetune import augment, ranks
 from fewpatch.training.finetune.objectives import views_needed
 from fewpatch.training.recipe import Augmentation, Loop
-from fewpatch.training.weights import balanced_weights
+from fewpatch.training.weights import balance_weights
 
 HOST_BYTES = 2**30  # larger sets stream
 GPU_SHARE = 0.4  # of its free memory
@@ -26,7 +26,7 @@ class Batch(NamedTuple):
     targets: Tensor  # int64 (batch,)
 
 
-class Feed:
+class BatchSource:
     """Patches larger than `crop_px` give a random crop from anywhere in them; others are padded by reflection.
 
     The batch is global: under torchrun each rank takes its own part of it, with its own augmentation.
@@ -39,7 +39,7 @@ class Feed:
         self.share = max(2, math.ceil(min(loop.batch, len(patches)) / ranks.world()))
         self.batch = self.share * ranks.world()
         self.steps_per_epoch = math.ceil(len(patches) / self.batch)
-        self.chances = balanced_weights(patches) / len(patches) if loop.balance else None
+        self.chances = balance_weights(patches) / len(patches) if loop.balance else None
         # A window this wide holds the crop at any angle, so only that much is moved and converted.
         self.window_px = min(patches.size_px, crop_px + 2 * math.ceil(crop_px * (2**0.5 - 1) / 2))
         self.zoom = crop_px / self.window_px
@@ -51,7 +51,7 @@ class Feed:
         """The batches of these steps, on the device."""
         if self.resident is not None:
             return map(self._batch, range(first, stop))
-        return ahead(self._batch, range(first, stop), torch.get_num_threads())
+        return prefetch(self._batch, range(first, stop), torch.get_num_threads())
 
     def rows(self, step: int) -> Rows:
         """The global batch. An epoch shows each patch once, and fills its last batch from its first."""

@@ -15,7 +15,7 @@ from fewpatch.model.model import Model
 from fewpatch.model.pixels import to_unit
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.training.finetune import ranks
-from fewpatch.training.finetune.batches import Feed
+from fewpatch.training.finetune.batches import BatchSource
 from fewpatch.training.finetune.checkpoint import Checkpoint, State
 from fewpatch.training.finetune.step import Step
 from fewpatch.training.recipe import Augmentation, Loop
@@ -26,7 +26,7 @@ WARM_UP_SHARE = 0.1
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrainingLog:
     steps: int
     loss: float  # the mean over the last few steps
 
@@ -54,13 +54,13 @@ def optimise(
     device: torch.device,
     validation: PatchSet | None = None,
     checkpoint: Checkpoint | None = None,
-) -> Outcome:
+) -> TrainingLog:
     """Train `model` in place on crops of its own size, and leave it on the CPU.
 
     With `loop.keep_best_epoch` and `validation`, it ends with the weights of the epoch most accurate on those.
     """
     with memory_remedy(f"Lower the batch with --set loop.batch={max(2, loop.batch // 2)}"):
-        feed = Feed(patches, model.size_px, loop, settings, seed, device)
+        feed = BatchSource(patches, model.size_px, loop, settings, seed, device)
         steps = loop.steps_for(len(patches))
         step = Step(model.train(), loop, feed.settings, device, steps * feed.batch * feed.views)
         first, best, best_correct = _resume(model, step, checkpoint)
@@ -86,7 +86,7 @@ def optimise(
     model.cpu().eval()
     if best:
         model.load_state_dict(best)
-    return Outcome(steps, loss)
+    return TrainingLog(steps, loss)
 
 
 def _generator(device: torch.device) -> torch.Generator:

@@ -12,12 +12,12 @@ from scipy.special import log_softmax, softmax
 from sklearn.linear_model import LogisticRegression
 from threadpoolctl import ThreadpoolController
 
-from fewpatch.inference.projection import Points
-from fewpatch.model.head import likeness
+from fewpatch.inference.projection import Embeddings
+from fewpatch.model.head import rbf_kernel
 from fewpatch.patches.patchset import UNLABELLED, PatchSet, Rows
 from fewpatch.training.probe.label_propagation import guess_labels
-from fewpatch.training.recipe import FittedHead
-from fewpatch.training.weights import balanced_weights
+from fewpatch.training.recipe import ProbeSettings
+from fewpatch.training.weights import balance_weights
 
 Logits = npt.NDArray[np.float32]
 
@@ -33,50 +33,54 @@ _POOLS = ThreadpoolController()
 class Classifier:
     """`weight` is (classes, landmarks), or (classes, dimensions) where there are none. `bias` is (classes,)."""
 
-    weight: Points
-    bias: Points
+    weight: Embeddings
+    bias: Embeddings
     temperature: float = 1.0
-    landmarks: Points | None = None
+    landmarks: Embeddings | None = None
 
-    def logits(self, points: Points) -> Logits:
-        return (points if self.landmarks is None else _likeness(points, self.landmarks)) @ self.weight.T + self.bias
+    def logits(self, embeddings: Embeddings) -> Logits:
+        return (
+            embeddings if self.landmarks is None else _likeness(embeddings, self.landmarks)
+        ) @ self.weight.T + self.bias
 
-    def probabilities(self, points: Points) -> Points:
-        return np.asarray(softmax(self.logits(points) / self.temperature, axis=1), np.float32)
+    def probabilities(self, embeddings: Embeddings) -> Embeddings:
+        return np.asarray(softmax(self.logits(embeddings) / self.temperature, axis=1), np.float32)
 
     def calibrated(self, held_out: Logits, targets: Rows) -> "Classifier":
         return replace(self, temperature=fit_temperature(held_out, targets)[0])
 
 
-def fit_classifier(points: Points, patches: PatchSet, settings: FittedHead, pool: Points | None = None) -> Classifier:
+def fit_classifier(
+    embeddings: Embeddings, patches: PatchSet, settings: ProbeSettings, pool: Embeddings | None = None
+) -> Classifier:
     """Fit on the points (len(patches), dimensions) of labelled patches. A class with no label is never predicted.
 
     The labels guessed for the points of an unlabelled `pool` together count as much as the real ones.
     """
     # NumPy, SciPy and torch each keep spinning threads. Taking turns on small matrices, they starve each other.
-    with _POOLS.limit(limits=1 if len(points) <= ONE_THREAD_ROWS else None, user_api="blas"):
-        return _fit(points, patches, settings, pool)
+    with _POOLS.limit(limits=1 if len(embeddings) <= ONE_THREAD_ROWS else None, user_api="blas"):
+        return _fit(embeddings, patches, settings, pool)
 
 
-def _fit(points: Points, patches: PatchSet, settings: FittedHead, pool: Points | None) -> Classifier:
-    present, targets, counts = np.unique(patches.targets), patches.targets, balanced_weights(patches)
+def _fit(embeddings: Embeddings, patches: PatchSet, settings: ProbeSettings, pool: Embeddings | None) -> Classifier:
+    present, targets, counts = np.unique(patches.targets), patches.targets, balance_weights(patches)
     if pool is not None and len(pool):
-        guesses = guess_labels(points, targets, pool)
+        guesses = guess_labels(embeddings, targets, pool)
         pool, guesses = pool[guesses != UNLABELLED], guesses[guesses != UNLABELLED]
-        points, targets = np.concatenate([points, pool]), np.concatenate([targets, guesses])
+        embeddings, targets = np.concatenate([embeddings, pool]), np.concatenate([targets, guesses])
         counts = np.concatenate([counts, len(patches) / len(present) / np.bincount(guesses)[guesses]])
     landmarks = None
     if settings.landmarks:
         # Nyström's method: in these coordinates the ordinary penalty is the kernel's own norm.
-        landmarks = points[np.random.default_rng(0).permutation(len(points))[: settings.landmarks]]
+        landmarks = embeddings[np.random.default_rng(0).permutation(len(embeddings))[: settings.landmarks]]
         root = cholesky(_likeness(landmarks, landmarks) + JITTER * np.eye(len(landmarks), dtype=np.float32), lower=True)
-        points = solve_triangular(root, _likeness(points, landmarks).T, lower=True).T
-    weight = np.zeros((len(patches.classes), points.shape[1]), np.float32)
+        embeddings = solve_triangular(root, _likeness(embeddings, landmarks).T, lower=True).T
+    weight = np.zeros((len(patches.classes), embeddings.shape[1]), np.float32)
     bias = np.full(len(patches.classes), ABSENT, np.float32)
     bias[present] = 0
     if len(present) > 1:
         regression = LogisticRegression(C=settings.c / len(patches) ** 0.5, max_iter=1000)
-        regression.fit(points, targets, sample_weight=counts)
+        regression.fit(embeddings, targets, sample_weight=counts)
         fitted = present[-len(regression.coef_) :]  # of two classes, only the second gets weights
         weight[fitted], bias[fitted] = regression.coef_, regression.intercept_
     if landmarks is not None:
@@ -84,12 +88,12 @@ def _fit(points: Points, patches: PatchSet, settings: FittedHead, pool: Points |
     return Classifier(weight, bias, landmarks=landmarks)
 
 
-def _likeness(points: Points, landmarks: Points) -> Points:
-    return likeness(torch.from_numpy(points), torch.from_numpy(landmarks)).numpy()
+def _likeness(embeddings: Embeddings, landmarks: Embeddings) -> Embeddings:
+    return rbf_kernel(torch.from_numpy(embeddings), torch.from_numpy(landmarks)).numpy()
 
 
 def held_out_logits(
-    points_for: Callable[[Rows], Points], patches: PatchSet, folds: list[tuple[Rows, Rows]], settings: FittedHead
+    points_for: Callable[[Rows], Embeddings], patches: PatchSet, folds: list[tuple[Rows, Rows]], settings: ProbeSettings
 ) -> Logits:
     """Each patch's logits from a classifier that its fold had no part in.
 
@@ -98,9 +102,9 @@ def held_out_logits(
     """
     logits = np.zeros((len(patches), len(patches.classes)), np.float32)
     for train, test in folds:
-        points = points_for(train)
-        classifier = fit_classifier(points[train], patches.take(train), settings, points[len(patches) :])
-        logits[test] = classifier.logits(points[test])
+        embeddings = points_for(train)
+        classifier = fit_classifier(embeddings[train], patches.take(train), settings, embeddings[len(patches) :])
+        logits[test] = classifier.logits(embeddings[test])
     return logits
 
 

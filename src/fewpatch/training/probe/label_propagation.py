@@ -5,7 +5,7 @@ import pandas as pd
 import torch
 from scipy import sparse
 
-from fewpatch.inference.projection import Points
+from fewpatch.inference.projection import Embeddings
 from fewpatch.patches.patchset import UNLABELLED, Rows
 
 NEIGHBOURS = 10
@@ -16,7 +16,7 @@ MAX_LABELLED = 10_000
 CHUNK_ROWS = 1024
 
 
-def guess_labels(labelled: Points, targets: Rows, pool: Points) -> Rows:
+def guess_labels(labelled: Embeddings, targets: Rows, pool: Embeddings) -> Rows:
     """A class index, or UNLABELLED, for each point of `pool` (Zhou et al., 2004). Every class spreads as much."""
     if len(labelled) > MAX_LABELLED:  # the graph's cost grows with the square of its size
         shuffled = pd.Series(targets).sample(frac=1, random_state=0)
@@ -37,13 +37,13 @@ def guess_labels(labelled: Points, targets: Rows, pool: Points) -> Rows:
     return guesses
 
 
-def _neighbour_graph(points: Points) -> sparse.csr_array:
+def _neighbour_graph(embeddings: Embeddings) -> sparse.csr_array:
     """Symmetric, with each edge divided by the root of both ends' degrees."""
-    everything, count = torch.from_numpy(points), min(NEIGHBOURS + 1, len(points))
+    everything, count = torch.from_numpy(embeddings), min(NEIGHBOURS + 1, len(embeddings))
     nearest = [(chunk @ everything.T).topk(count) for chunk in everything.split(CHUNK_ROWS)]
-    likeness, ends = (torch.cat(part).flatten().numpy() for part in zip(*nearest, strict=True))
-    starts = np.repeat(np.arange(len(points)), count)
-    graph = sparse.csr_array((likeness.clip(min=0) ** 3 * (starts != ends), (starts, ends)), (len(points),) * 2)
+    similarity, ends = (torch.cat(part).flatten().numpy() for part in zip(*nearest, strict=True))
+    starts = np.repeat(np.arange(len(embeddings)), count)
+    graph = sparse.csr_array((similarity.clip(min=0) ** 3 * (starts != ends), (starts, ends)), (len(embeddings),) * 2)
     graph = graph + graph.T
     scale = sparse.diags_array(graph.sum(1).clip(min=1e-12) ** -0.5)
     return scale @ graph @ scale
