@@ -22,7 +22,7 @@ from fewpatch.patches.tables import read_table
 from fewpatch.reports import contact_sheet
 from fewpatch.retrieval.active_learning import MAX_PICKS, pick_patches
 from fewpatch.retrieval.pool import encoder_of, field_of, learn_pool_projection
-from fewpatch.slides.annotations.qupath import feature, write_features
+from fewpatch.slides.annotations.qupath import format_area, write_features
 from fewpatch.slides.slide import Slide
 from fewpatch.storage.files import PathLike, atomic, output_folder, write_csv
 
@@ -152,7 +152,7 @@ def _write_boxes(table: pd.DataFrame, folder: Path, mpp: float | None) -> bool:
     for (source, rows), stem, repeat in zip(slides, stems, stems.groupby(stems).cumcount(), strict=True):
         with Slide(Path(source), mpp) as slide:
             features = [
-                feature(
+                format_area(
                     shapely.box(row.x, row.y, row.x + row.extent, row.y + row.extent),
                     name=f"line {row.line}",
                     origin=slide.bounds[:2],

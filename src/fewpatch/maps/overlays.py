@@ -24,7 +24,7 @@ def tile_features(heatmap: Heatmap, frame: tuple[int, int]) -> Iterator[str]:
     stride = heatmap.grid.stride
     x, y = heatmap.origin[0] + heatmap.columns * stride, heatmap.origin[1] + heatmap.rows * stride
     flags = {"unfamiliar": heatmap.unfamiliar}
-    return qupath.tile_features(x, y, stride, heatmap.probabilities, heatmap.classes, measurements=flags, origin=frame)
+    return qupath.format_tiles(x, y, stride, heatmap.probabilities, heatmap.classes, measurements=flags, origin=frame)
 
 
 def region_features(heatmap: Heatmap, frame: tuple[int, int]) -> Iterator[str]:
@@ -34,7 +34,7 @@ def region_features(heatmap: Heatmap, frame: tuple[int, int]) -> Iterator[str]:
     shapes = heatmap.outlines(heatmap.calls)
     for shape, name, colour, area_mm2 in zip(shapes, names, colours, heatmap.areas_mm2(), strict=False):
         if area_mm2:
-            yield qupath.feature(
+            yield qupath.format_area(
                 shape,
                 label=name,
                 colour=colour,

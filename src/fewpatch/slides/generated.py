@@ -7,7 +7,7 @@ import shapely
 import tifffile
 from PIL import Image, ImageDraw, ImageFilter
 
-from fewpatch.slides.annotations.qupath import feature, write_features
+from fewpatch.slides.annotations.qupath import format_area, write_features
 from fewpatch.slides.annotations.shapes import Geometry
 from fewpatch.slides.colours import STAINS, class_colours
 from fewpatch.storage.files import atomic
@@ -47,7 +47,7 @@ def write_generated_slide(path: Path, seed: int, with_lesion: bool, annotated: b
             )
     if annotated:
         colours = dict(zip(_TISSUES, class_colours(len(_TISSUES)), strict=True))
-        outlines = [feature(region, label=name, colour=colours[name]) for name, region in regions.items()]
+        outlines = [format_area(region, label=name, colour=colours[name]) for name, region in regions.items()]
         write_features(path.with_suffix(".geojson"), outlines)
 
 

@@ -20,7 +20,7 @@ from fewpatch.inference.features import extract_features
 from fewpatch.patches.label_tables import make_label_table
 from fewpatch.patches.patchset import UNLABELLED
 from fewpatch.patches.sources.pcam import find_pcam
-from fewpatch.slides.annotations.qupath import feature, write_features
+from fewpatch.slides.annotations.qupath import format_area, write_features
 from fewpatch.slides.colours import class_colours
 from fewpatch.slides.slide import Slide
 from fewpatch.storage.files import digest, write_csv, write_json
@@ -119,4 +119,4 @@ def _annotations(tiles: pd.DataFrame, classes: tuple[str, ...], slide: Slide) ->
         boxes = shapely.box(x, y, x + extent, y + extent)
         merged = (x % extent == 0) & (y % extent == 0) & (len(boxes) > MAX_BOXES)
         for area in (*boxes[~merged], *shapely.get_parts(shapely.union_all(boxes[merged]).simplify(0))):
-            yield feature(area, label=label, colour=colours[label], origin=slide.bounds[:2])
+            yield format_area(area, label=label, colour=colours[label], origin=slide.bounds[:2])

@@ -14,7 +14,7 @@ from fewpatch.errors import InputError
 from fewpatch.slides.annotations import qupath
 from fewpatch.slides.annotations import regions as annotations
 from fewpatch.slides.annotations.regions import find_annotations, read_annotations
-from fewpatch.slides.annotations.tile_labels import label_places
+from fewpatch.slides.annotations.tile_labels import label_tiles
 from fewpatch.slides.colours import class_colours
 from fewpatch.slides.tiling import Grid
 
@@ -24,7 +24,7 @@ GRID = Grid((0, 0), 64, 64, 7, 10, 0.5)
 
 
 def areas(path):
-    """Each class's area in cells."""
+    """Each class's area in tiles."""
     totals = {}
     for region in read_annotations(path).regions:
         totals[region.label] = totals.get(region.label, 0) + region.area.area / 64**2
@@ -32,7 +32,7 @@ def areas(path):
 
 
 def labelled(tmp_path, *features):
-    places, notes = label_places(read_annotations(write_geojson(tmp_path / "a.geojson", *features)), GRID, 640, 448)
+    places, notes = label_tiles(read_annotations(write_geojson(tmp_path / "a.geojson", *features)), GRID, 640, 448)
     return {(row.x, row.y): row.label for row in places.itertuples()}, " ".join(notes)
 
 
@@ -160,14 +160,14 @@ def test_a_small_region_gives_a_centred_patch_and_a_tiny_one_a_count(tmp_path):
 @given(st.lists(st.tuples(st.integers(0, 576), st.integers(0, 384)), min_size=1, max_size=8, unique=True))
 def test_each_patch_sized_box_gives_exactly_its_patch(tmp_path_factory, corners):
     wanted = {corner: "ab"[i % 2] for i, corner in enumerate(corners)}
-    boxes = [json.loads(qupath.feature(shapely.box(x, y, x + 64, y + 64), label=c)) for (x, y), c in wanted.items()]
+    boxes = [json.loads(qupath.format_area(shapely.box(x, y, x + 64, y + 64), label=c)) for (x, y), c in wanted.items()]
     assert labelled(tmp_path_factory.mktemp("boxes"), *boxes) == (wanted, "")
 
 
 @given(st.floats(0, 640), st.floats(0, 448), st.floats(100, 300))
-def test_cells_agree_with_exact_areas(tmp_path_factory, x, y, radius):
+def test_tiles_agree_with_exact_areas(tmp_path_factory, x, y, radius):
     disc = shapely.Point(x, y).buffer(radius)
-    found, _ = labelled(tmp_path_factory.mktemp("disc"), json.loads(qupath.feature(disc, label="a")))
+    found, _ = labelled(tmp_path_factory.mktemp("disc"), json.loads(qupath.format_area(disc, label="a")))
     for left in range(0, 640, 64):
         for top in range(0, 448, 64):
             share = disc.intersection(shapely.box(left, top, left + 64, top + 64)).area / 64**2
@@ -176,9 +176,9 @@ def test_cells_agree_with_exact_areas(tmp_path_factory, x, y, radius):
 
 def test_written_features_are_what_qupath_imports_and_predictions_are_not_labels(tmp_path):
     classes = ['50% "a"', "间质"]
-    tiles = qupath.tile_features([100, 164], [50, 50], 64, [[0.25, 0.75], [1, 0]], classes, origin=(10, 20))
+    tiles = qupath.format_tiles([100, 164], [50, 50], 64, [[0.25, 0.75], [1, 0]], classes, origin=(10, 20))
     mixed = shapely.GeometryCollection([shapely.box(10, 20, 74, 84), shapely.Point(0, 0)])
-    region = qupath.feature(mixed, label="a", measurements={"n": np.float32(2), "bad": math.nan}, origin=(10, 20))
+    region = qupath.format_area(mixed, label="a", measurements={"n": np.float32(2), "bad": math.nan}, origin=(10, 20))
     qupath.write_features(path := tmp_path / "a.geojson", [*tiles, region])
     first, second, third = json.loads(path.read_bytes())["features"]
     assert first["geometry"]["coordinates"] == [box(90, 30, 154, 94, 1)]

@@ -29,7 +29,7 @@ def lesion_features(lesions: Lesions, model: VerdictModel, scan: Scan) -> Iterat
     colour = class_colours(len(classes))[classes.index(model.lesion)]
     rows = lesions.table.drop(columns=["centre_x", "centre_y"]).round(6).to_dict("records")
     for shape, row in zip(lesions.shapes, rows, strict=True):
-        yield qupath.feature(
+        yield qupath.format_area(
             shape,
             label=model.lesion,
             colour=colour,

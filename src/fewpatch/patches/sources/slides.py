@@ -15,7 +15,7 @@ from fewpatch.errors import InputError
 from fewpatch.patches.patchset import COLUMNS, PatchSet
 from fewpatch.patches.sources.slide_reader import SlideReader, check_unreadable, unreadable_rows
 from fewpatch.slides.annotations.regions import find_annotations, read_annotations
-from fewpatch.slides.annotations.tile_labels import label_places, untouched
+from fewpatch.slides.annotations.tile_labels import find_untouched, label_tiles
 from fewpatch.slides.readers.pyramid import UnreadableRegion
 from fewpatch.slides.slide import READ_THREADS, Slide
 from fewpatch.slides.tiling import Grid, make_grid, patch_extent, reading_order
@@ -166,7 +166,7 @@ def _places(slide: Slide, grid: Grid, tiles: str, options: SlideOptions, problem
     annotations = read_annotations(file, slide, options.annotation_offset) if file else None
     parts = []
     if annotations is not None:
-        labelled, notes = label_places(annotations, grid, slide.width, slide.height)
+        labelled, notes = label_tiles(annotations, grid, slide.width, slide.height)
         problems += [f"{file}: {note}" for note in (*annotations.notes(), *notes)]
         parts.append(labelled)
         if options.unannotated and annotations.skipped["outside"] and not annotations.regions:
@@ -189,7 +189,7 @@ def _places(slide: Slide, grid: Grid, tiles: str, options: SlideOptions, problem
     if tiles == "all" or options.unannotated:
         tissue = _tissue_places(slide, grid, options)
         if options.unannotated:
-            clear = untouched(annotations, tissue, grid.extent) if annotations else np.ones(len(tissue), bool)
+            clear = find_untouched(annotations, tissue, grid.extent) if annotations else np.ones(len(tissue), bool)
             tissue.loc[clear, ["label", "region"]] = options.unannotated.strip(), "unannotated"
         parts.append(tissue)
         _require_tissue(slide, *parts)

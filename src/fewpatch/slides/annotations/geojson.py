@@ -7,7 +7,7 @@ from typing import Any
 import shapely
 
 from fewpatch.slides.annotations.qupath import PREDICTION
-from fewpatch.slides.annotations.shapes import Geometry, Shape, ring
+from fewpatch.slides.annotations.shapes import Geometry, Shape, fill_outline
 
 MAX_NESTING = 16  # of objects within objects, and of geometry collections
 
@@ -15,37 +15,37 @@ _NOT_AREAS = ("Point", "MultiPoint", "LineString", "MultiLineString")
 _OLD_DETECTIONS = ("PathCellObject", "PathDetectionObject")  # QuPath 0.2 gives the kind of object as its id
 
 
-def geojson_shapes(data: bytes) -> Iterator[Shape]:
-    """ValueError if this is not GeoJSON. A single bad feature is only marked."""
+def parse_geojson(data: bytes) -> Iterator[Shape]:
+    """The shapes of a file. ValueError if it is not GeoJSON; a single bad feature is only marked as malformed."""
     document = json.loads(data)
     if isinstance(document, dict):
         document = [document] if document.get("type") == "Feature" else document.get("features")
     if not isinstance(document, list):
         raise ValueError("it holds no GeoJSON features")
-    return _shapes(document, 0)
+    return _walk_features(document, 0)
 
 
-def _shapes(features: list[Any], depth: int) -> Iterator[Shape]:
+def _walk_features(features: list[Any], depth: int) -> Iterator[Shape]:
     if depth > MAX_NESTING:
         raise ValueError(f"objects are nested more than {MAX_NESTING} deep")
     for feature in features:
         try:
             properties = feature.get("properties") or {}
-            shape, children = _shape(feature, properties), properties.get("childObjects")
+            shape, children = _read_feature(feature, properties), properties.get("childObjects")
         except (AttributeError, LookupError, OverflowError, TypeError, ValueError, shapely.errors.ShapelyError):
             shape, children = Shape(skip="malformed"), None
         yield shape
         if isinstance(children, list):
-            yield from _shapes(children, depth + 1)
+            yield from _walk_features(children, depth + 1)
 
 
-def _shape(feature: dict[str, Any], properties: dict[str, Any]) -> Shape:
+def _read_feature(feature: dict[str, Any], properties: dict[str, Any]) -> Shape:
     kind = properties.get("objectType") or properties.get("object_type")
     if _is_prediction(kind, properties):
         return Shape(skip="predicted")
     if kind in ("cell", "detection") or feature.get("id") in _OLD_DETECTIONS:
         return Shape(skip="detection")
-    area, label = _area(feature["geometry"], 0), _label(properties.get("classification"))
+    area, label = _read_area(feature["geometry"], 0), _read_label(properties.get("classification"))
     if label.endswith("*"):
         # Ignore* marks what must not be used. Others, such as Region*, only frame the part that was worked on.
         return Shape(area, skip="ignored", excludes=True) if label == "Ignore*" else Shape(skip="ignored")
@@ -60,7 +60,7 @@ def _is_prediction(kind: object, properties: dict[str, Any]) -> bool:
     return kind == "tile" and any("prob" in name.lower() for name in names)
 
 
-def _label(classification: Any) -> str:
+def _read_label(classification: Any) -> str:
     if isinstance(classification, dict):
         classification = classification.get("name") or ": ".join(classification.get("names") or ())
     label: str = (classification or "").strip()
@@ -68,17 +68,18 @@ def _label(classification: Any) -> str:
     return label
 
 
-def _area(geometry: dict[str, Any], depth: int) -> Geometry:
+def _read_area(geometry: dict[str, Any], depth: int) -> Geometry:
     kind = geometry["type"]
     if kind in _NOT_AREAS:
         return shapely.Polygon()
     if kind == "GeometryCollection" and depth < MAX_NESTING:
-        parts = [_area(part, depth + 1) for part in geometry["geometries"]]
+        parts = [_read_area(part, depth + 1) for part in geometry["geometries"]]
     else:
         polygons = {"Polygon": [geometry["coordinates"]], "MultiPolygon": geometry["coordinates"]}[kind]
-        parts = [_polygon(*rings) for rings in polygons if rings]
+        parts = [_read_polygon(*rings) for rings in polygons if rings]
     return parts[0] if len(parts) == 1 else shapely.union_all(parts)
 
 
-def _polygon(outline: Any, *holes: Any) -> Geometry:
-    return ring(outline).difference(shapely.union_all([ring(hole) for hole in holes])) if holes else ring(outline)
+def _read_polygon(outline: Any, *holes: Any) -> Geometry:
+    area = fill_outline(outline)
+    return area.difference(shapely.union_all([fill_outline(hole) for hole in holes])) if holes else area

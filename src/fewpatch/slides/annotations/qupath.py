@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 import shapely
 
-from fewpatch.slides.annotations.shapes import Geometry, areas_only
+from fewpatch.slides.annotations.shapes import Geometry, keep_areas
 from fewpatch.slides.colours import class_colours
 from fewpatch.storage.files import atomic
 
@@ -22,15 +22,15 @@ PREDICTION = {"fewpatch": "prediction"}  # metadata of features that must never 
 _CHUNK = 10_000
 
 
-def _json(value: object) -> str:
+def _to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 
 
-def _classification(label: str, colour: Sequence[int]) -> dict[str, object]:
+def _describe_class(label: str, colour: Sequence[int]) -> dict[str, object]:
     return {"name": label, "color": [int(value) for value in colour]}  # QuPath throws on a name with no colour
 
 
-def feature(
+def format_area(
     geometry: Geometry,
     *,
     label: str | None = None,
@@ -45,15 +45,16 @@ def feature(
     properties = {
         "objectType": object_type,
         "name": name,
-        "classification": _classification(label, colour) if label else None,
+        "classification": _describe_class(label, colour) if label else None,
         "measurements": {key: float(value) for key, value in (measurements or {}).items() if math.isfinite(value)},
         "metadata": dict(metadata or {}),
     }
-    outline = shapely.to_geojson(shapely.transform(areas_only(geometry), lambda xy: xy - origin))
-    return f'{{"type":"Feature","geometry":{outline},"properties":{_json({k: v for k, v in properties.items() if v})}}}'
+    outline = shapely.to_geojson(shapely.transform(keep_areas(geometry), lambda xy: xy - origin))
+    stated = {key: value for key, value in properties.items() if value}
+    return f'{{"type":"Feature","geometry":{outline},"properties":{_to_json(stated)}}}'
 
 
-def tile_features(
+def format_tiles(
     x: npt.ArrayLike,
     y: npt.ArrayLike,
     extent: int,
@@ -76,13 +77,13 @@ def tile_features(
     right, bottom = left + extent, top + extent
     corners = left, top, right, top, right, bottom, left, bottom, left, top
     forms = {f"prob_{name}": "%.4f" for name in classes} | dict.fromkeys(extra, "%g")
-    measured = ",".join(f"{_json(name).replace('%', '%%')}:{form}" for name, form in forms.items())
-    colours = class_colours(len(classes))
-    classifications = [_json(_classification(*pair)).replace("%", "%%") for pair in zip(classes, colours, strict=True)]
+    measured = ",".join(f"{_to_json(name).replace('%', '%%')}:{form}" for name, form in forms.items())
+    described = map(_describe_class, classes, class_colours(len(classes)))
+    classifications = [_to_json(description).replace("%", "%%") for description in described]
     templates = [
         '{"type":"Feature","geometry":{"type":"Polygon","coordinates":[[[%d,%d],[%d,%d],[%d,%d],[%d,%d],[%d,%d]]]},'
         f'"properties":{{"objectType":"tile","classification":{classification},'
-        f'"measurements":{{{measured}}},"metadata":{_json(PREDICTION)}}}}}'
+        f'"measurements":{{{measured}}},"metadata":{_to_json(PREDICTION)}}}}}'
         for classification in classifications
     ]
     for start in range(0, len(shares), _CHUNK):
@@ -92,14 +93,9 @@ def tile_features(
             yield templates[best] % (*ring, *row)
 
 
-def feature_collection(features: Iterable[str]) -> Iterator[str]:
-    """The text of a FeatureCollection, piece by piece."""
-    yield '{"type":"FeatureCollection","features":['
-    for index, text in enumerate(features):
-        yield (",\n" if index else "\n") + text
-    yield "\n]}\n"
-
-
 def write_features(path: Path, features: Iterable[str]) -> None:
+    """Write features, as the `format_` functions give them, into one FeatureCollection."""
     with atomic(path) as partial, partial.open("w", encoding="utf-8", newline="\n") as file:
-        file.writelines(feature_collection(features))
+        file.write('{"type":"FeatureCollection","features":[')
+        file.writelines((",\n" if index else "\n") + text for index, text in enumerate(features))
+        file.write("\n]}\n")

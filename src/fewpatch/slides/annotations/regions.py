@@ -13,9 +13,9 @@ import numpy as np
 import shapely
 
 from fewpatch.errors import InputError
-from fewpatch.slides.annotations.geojson import geojson_shapes
-from fewpatch.slides.annotations.shapes import Geometry, Shape, Skip, areas_only
-from fewpatch.slides.annotations.xml_formats import xml_shapes
+from fewpatch.slides.annotations.geojson import parse_geojson
+from fewpatch.slides.annotations.shapes import Geometry, Shape, Skip, keep_areas
+from fewpatch.slides.annotations.xml_formats import parse_xml
 from fewpatch.slides.slide import Slide, slide_name
 
 ANNOTATION_SUFFIXES = (".geojson", ".geojson.gz", ".geojson.zip", ".xml", ".json", ".json.gz", ".json.zip", ".zip")
@@ -25,6 +25,7 @@ MAX_NODES = 10_000_000  # XML tags, or JSON lists and objects: about one for eac
 MAX_OVERLAPS = 500_000  # pairs of shapes whose boxes meet
 NESTED_SHARE = 0.9  # of a region's area; outlines drawn by hand stray a little over the edge
 
+_READ_ERRORS = OSError, EOFError, LookupError, RuntimeError, SyntaxError, ValueError, zipfile.BadZipFile, zlib.error
 _SKIPPED: dict[Skip, str] = {
     "not an area": "points and lines",
     "no class": "regions with no class",
@@ -56,6 +57,7 @@ class Annotations:
     skipped: Counter[Skip]
 
     def notes(self) -> list[str]:
+        """One sentence for each kind of object that was skipped, with its count."""
         return [f"skipped {what}: {self.skipped[why]:,}." for why, what in _SKIPPED.items() if self.skipped[why]]
 
 
@@ -80,21 +82,22 @@ def find_annotations(slide_path: Path) -> Path | None:
 def _packs_annotations(path: Path) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
-            return bool(_members(archive))
-    except (OSError, zipfile.BadZipFile, NotImplementedError, ValueError):
+            return bool(_list_members(archive))
+    except _READ_ERRORS:
         return True  # reading it will say what is wrong
 
 
-def _members(archive: zipfile.ZipFile) -> list[str]:
+def _list_members(archive: zipfile.ZipFile) -> list[str]:
     names = archive.namelist()
     return [name for name in names if name.lower().endswith((".geojson", ".json")) and "__MACOSX" not in name]
 
 
-def _unpacked(path: Path) -> bytes:
+def _unpack(path: Path) -> bytes:
     suffix = path.suffix.lower()
     if suffix == ".zip":
         with zipfile.ZipFile(path) as archive:
-            if len(names := _members(archive)) != 1:
+            names = _list_members(archive)
+            if len(names) != 1:
                 raise ValueError(f"it packs {len(names)} GeoJSON files, not one")
             if archive.getinfo(names[0]).compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise ValueError("it is not packed by the usual deflate method")  # the others unpack without bound
@@ -110,23 +113,14 @@ def _unpacked(path: Path) -> bytes:
 
 def _read_shapes(path: Path) -> list[Shape]:
     try:
-        parse, openings = (xml_shapes, b"<") if path.suffix.lower() == ".xml" else (geojson_shapes, b"[{")
-        data = _unpacked(path)
+        parse, openings = (parse_xml, b"<") if path.suffix.lower() == ".xml" else (parse_geojson, b"[{")
+        data = _unpack(path)
         if sum(map(data.count, openings)) > MAX_NODES:  # counted first, since parsing takes 100 bytes for each
             raise ValueError(f"it holds more than {MAX_NODES:,} vertices and other parts")
         shapes = list(itertools.islice(parse(data), MAX_SHAPES + 1))
         if len(shapes) > MAX_SHAPES:
             raise ValueError(f"it holds more than {MAX_SHAPES:,} objects")
-    except (
-        OSError,
-        EOFError,
-        LookupError,
-        RuntimeError,
-        SyntaxError,
-        ValueError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+    except _READ_ERRORS as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise InputError(
             f"{path}: cannot be read as annotations ({cause}). Export the annotations again, without detections, "
@@ -163,22 +157,18 @@ def read_annotations(path: Path, slide: Slide | None = None, offset: tuple[float
 
     frame = shapely.box(0, 0, slide.width, slide.height) if slide else None
     regions = []
-    near = neighbours(path, [shape.area for shape in drawn.values()], [shape.area for shape in exclusions])
+    near = find_neighbours(path, [shape.area for shape in drawn.values()], [shape.area for shape in exclusions])
     for (number, shape), others in zip(drawn.items(), near, strict=True):
         area: Geometry = shape.area
-        # An island that was drawn inside an exclusion stays.
-        cuts = [e.area for e in (exclusions[i] for i in others) if e.layer in (None, shape.layer)]
-        if cuts := [cut for cut in cuts if not is_nested(area, cut)]:
+        cuts = [exclusions[i].area for i in others if exclusions[i].layer in (None, shape.layer)]
+        cuts = [cut for cut in cuts if not is_nested(area, cut)]  # an island drawn inside an exclusion stays
+        if cuts:
             area = area.difference(shapely.union_all(cuts))
-        if not area.area:
-            skipped["excluded"] += 1
-            continue
-        if frame is not None and not frame.covers(area):
-            area = area.intersection(frame)
-        if area.area:
-            regions.append(Region(str(number), shape.label, areas_only(area)))
+        on_slide = area if frame is None or frame.covers(area) else area.intersection(frame)
+        if on_slide.area:
+            regions.append(Region(str(number), shape.label, keep_areas(on_slide)))
         else:
-            skipped["outside"] += 1
+            skipped["outside" if area.area else "excluded"] += 1
     return Annotations(path, tuple(regions), tuple(undecided), skipped)
 
 
@@ -190,12 +180,13 @@ def is_nested(inner: Geometry, outer: Geometry) -> bool:
     return bool(outer.covers(inner) or outer.intersection(inner).area >= NESTED_SHARE * inner.area)
 
 
-def neighbours(path: Path, areas: Sequence[Geometry], others: Sequence[Geometry]) -> Iterator[list[int]]:
+def find_neighbours(path: Path, areas: Sequence[Geometry], others: Sequence[Geometry]) -> Iterator[list[int]]:
     """For each area, the indices of the `others` that touch it."""
     tree, found, pairs = shapely.STRtree(others), [], 0
     for area in areas:  # boxes first, so that a file past the limit is refused before any real geometry
         found.append(np.sort(tree.query(area)))
-        if (pairs := pairs + len(found[-1]) - 1) > MAX_OVERLAPS:
+        pairs += len(found[-1]) - 1
+        if pairs > MAX_OVERLAPS:
             raise InputError(f"{path}: over {MAX_OVERLAPS:,} pairs of regions overlap. Merge or thin them out.")
     for area, near in zip(areas, found, strict=True):
         if len(near) > 1:

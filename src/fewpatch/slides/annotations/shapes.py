@@ -29,7 +29,7 @@ class Shape:
     layer: int | None = None
 
 
-def ring(points: npt.ArrayLike) -> Geometry:
+def fill_outline(points: npt.ArrayLike) -> Geometry:
     """The area within an outline of (x, y) points, which may cross itself. ValueError if they are not such points."""
     xy = np.asarray(points, dtype=np.float64)
     if xy.ndim != 2 or xy.shape[1] < 2 or not (np.abs(xy[:, :2]) < MAX_COORDINATE_PX).all():
@@ -49,7 +49,7 @@ def ring(points: npt.ArrayLike) -> Geometry:
     return shapely.make_valid(polygon, method="structure", keep_collapsed=False)
 
 
-def areas_only(geometry: Geometry) -> Geometry:
+def keep_areas(geometry: Geometry) -> Geometry:
     """The geometry without the stray lines and points that cutting can leave."""
     if geometry.geom_type in ("Polygon", "MultiPolygon"):
         return geometry

@@ -8,22 +8,23 @@ import numpy.typing as npt
 import pandas as pd
 import shapely
 
-from fewpatch.slides.annotations.regions import Annotations, Region, is_nested, neighbours
+from fewpatch.slides.annotations.regions import Annotations, Region, find_neighbours, is_nested
 from fewpatch.slides.annotations.shapes import Geometry
 from fewpatch.slides.tiling import Grid, Ints
 
-MIN_CELL_SHARE = 0.5  # of a grid cell that a region must cover, besides its centre
+MIN_TILE_SHARE = 0.5  # of a tile that a region must cover, besides its centre
 MIN_CENTRED_SHARE = 0.25  # of a patch that a small region must fill
 
 _SLACK = 1.05  # a box that was moved or rounded is still one patch
-_NUDGE = 1e-4  # of a cell: a point exactly on an outline then falls on one side of it
+_NUDGE = 1e-4  # of a tile: a point exactly on an outline then falls on one side of it
+_NO_CORNERS = np.empty((0, 2), np.int64)
 _PROBES = (np.indices((7, 7)).reshape(2, -1) + 0.5) / 7
 
 
-def label_places(annotations: Annotations, grid: Grid, width: int, height: int) -> tuple[pd.DataFrame, list[str]]:
+def label_tiles(annotations: Annotations, grid: Grid, width: int, height: int) -> tuple[pd.DataFrame, list[str]]:
     """The x, y, label and region of every labelled patch on a slide of this size, and notes on what gave none.
 
-    A grid cell takes the class that holds its centre and half its area. A piece of a region that wins no cell, or
+    A tile takes the class that holds its centre and half its area. A piece of a region that wins no tile, or
     fits within one patch, gives one patch centred on it.
     """
     regions = annotations.regions
@@ -31,28 +32,29 @@ def label_places(annotations: Annotations, grid: Grid, width: int, height: int) 
     pieces, owners = shapely.get_parts(np.array(areas, dtype=object), return_index=True)
     sizes = shapely.area(pieces)
     found = [np.empty((0, 3), np.int64)]
-    for index in np.argsort(sizes, kind="stable"):  # where regions share a cell, the smallest keeps it
+    for index in np.argsort(sizes, kind="stable"):  # where regions share a tile, the smallest keeps it
         if sizes[index] < MIN_CENTRED_SHARE * grid.extent**2:
             continue
         piece = pieces[index]
-        corners = np.empty((0, 2), np.int64) if _fits_a_patch(piece, grid.extent) else _covered_cells(piece, grid)
+        corners = _NO_CORNERS if _fits_a_patch(piece, grid.extent) else _find_covered_tiles(piece, grid)
         if not len(corners):
-            corners = _centred(piece, grid.extent, width, height)
+            corners = _centre_patch(piece, grid.extent, width, height)
         found.append(np.column_stack([corners, np.full(len(corners), owners[index])]))
     x, y, owner = np.concatenate(found).T
     labels, ids = (np.array([getattr(region, name) for region in regions], object) for name in ("label", "id"))
-    places = pd.DataFrame({"x": x, "y": y, "label": labels[owner], "region": ids[owner]})
+    patches = pd.DataFrame({"x": x, "y": y, "label": labels[owner], "region": ids[owner]})
 
-    distinct = places.drop_duplicates(["x", "y", "label"])
+    distinct = patches.drop_duplicates(["x", "y", "label"])
     clashes = distinct.duplicated(["x", "y"], keep=False)
     kept = distinct[~clashes]
     lost = {*map(tuple, distinct.loc[clashes, ["x", "y"]].to_numpy().tolist())}
     for area in contested:
-        lost.update(map(tuple, _covered_cells(area, grid).tolist()))
-    lost -= set(zip(kept["x"], kept["y"], strict=True)) if lost else set()
+        lost.update(map(tuple, _find_covered_tiles(area, grid).tolist()))
+    lost.difference_update(zip(kept["x"], kept["y"], strict=True))
     notes = [f"left out patches where regions of different classes overlap: {len(lost):,}."] if lost else []
     fruitful = set(owner.tolist())
-    if barren := Counter(region.label for i, region in enumerate(regions) if i not in fruitful):
+    barren = Counter(region.label for i, region in enumerate(regions) if i not in fruitful)
+    if barren:
         by_class = ", ".join(f"{label} {count:,}" for label, count in barren.most_common(8))
         notes.append(
             f"regions that gave no patch: {barren.total():,} ({by_class}). Each must fill {MIN_CENTRED_SHARE:.0%} "
@@ -61,13 +63,12 @@ def label_places(annotations: Annotations, grid: Grid, width: int, height: int) 
     return kept, notes
 
 
-def untouched(annotations: Annotations, places: pd.DataFrame, extent: int) -> npt.NDArray[np.bool_]:
+def find_untouched(annotations: Annotations, patches: pd.DataFrame, extent: int) -> npt.NDArray[np.bool_]:
     """Which of these patches (x, y) overlap nothing that was drawn."""
-    x, y = places["x"].to_numpy(), places["y"].to_numpy()
+    x, y = patches["x"].to_numpy(), patches["y"].to_numpy()
     tree = shapely.STRtree(shapely.box(x + 0.5, y + 0.5, x + extent - 0.5, y + extent - 0.5))
-    drawn = np.array([*(region.area for region in annotations.regions), *annotations.undecided], dtype=object)
-    clear = np.ones(len(places), bool)
-    for area in drawn:
+    clear = np.ones(len(patches), bool)
+    for area in (*(region.area for region in annotations.regions), *annotations.undecided):
         clear[tree.query(area, predicate="intersects")] = False
     return clear
 
@@ -91,20 +92,20 @@ def _settle_overlaps(annotations: Annotations, extent: int) -> tuple[list[Geomet
     if len({region.label for region in regions}) < 2:
         return areas, []
     settled, contested = [], []
-    for index, near in enumerate(neighbours(annotations.path, areas, areas)):
+    for index, near in enumerate(find_neighbours(annotations.path, areas, areas)):
         region = regions[index]
         rivals = [i for i in near if regions[i].label != region.label and not is_nested(region.area, areas[i])]
         if not rivals or _is_patch_box(region, extent):
             settled.append(region.area)
             continue
         settled.append(region.area.difference(shapely.union_all([areas[i] for i in rivals])))
-        if equals := [areas[i] for i in rivals if not is_nested(areas[i], region.area)]:
-            contested.append(region.area.intersection(shapely.union_all(equals)))
+        equals = [areas[i] for i in rivals if not is_nested(areas[i], region.area)]
+        contested.append(region.area.intersection(shapely.union_all(equals)))
     return settled, [part for part in shapely.get_parts(np.array(contested, dtype=object)) if part.area]
 
 
-def _covered_cells(area: Geometry, grid: Grid) -> Ints:
-    """The top-left corners, (n, 2), of the cells whose centre and half of whose area lie in `area`."""
+def _find_covered_tiles(area: Geometry, grid: Grid) -> Ints:
+    """The top-left corners, (n, 2), of the tiles whose centre and half of whose area lie in `area`."""
     left, top, right, bottom = np.subtract(area.bounds, grid.extent / 2)
     (row0, row1), (column0, column1) = grid.tile_indices([math.floor(left), right], [math.floor(top), bottom])
     rows, columns = np.mgrid[max(row0, 0) : row1 + 1, max(column0, 0) : column1 + 1].reshape(2, -1)
@@ -114,21 +115,18 @@ def _covered_cells(area: Geometry, grid: Grid) -> Ints:
     centred = shapely.contains_xy(area, x + grid.extent / 2, y + grid.extent * (0.5 + _NUDGE))
     x, y = x[centred], y[centred]
     covered = shapely.contains_properly(area, shapely.box(x, y, x + grid.extent, y + grid.extent))
-    covered[~covered] = _shares(area, x[~covered], y[~covered], grid.extent) >= MIN_CELL_SHARE
+    # Tiles on the outline are probed, which costs the same however long the outline is.
+    probes_x = x[~covered, None] + _PROBES[0] * grid.extent
+    probes_y = y[~covered, None] + (_PROBES[1] + _NUDGE) * grid.extent
+    covered[~covered] = shapely.contains_xy(area, probes_x, probes_y).mean(axis=1) >= MIN_TILE_SHARE
     return np.column_stack([x[covered], y[covered]])
 
 
-def _shares(area: Geometry, x: Ints, y: Ints, extent: int) -> npt.NDArray[np.float64]:
-    """The share of each square that lies in `area`. Probing costs the same however long the outline is."""
-    inside = shapely.contains_xy(area, x[:, None] + _PROBES[0] * extent, y[:, None] + (_PROBES[1] + _NUDGE) * extent)
-    return np.asarray(inside.mean(axis=1))
-
-
-def _centred(piece: Geometry, extent: int, width: int, height: int) -> Ints:
+def _centre_patch(piece: Geometry, extent: int, width: int, height: int) -> Ints:
     """The corner, (1, 2), of a patch on the piece's middle, or (0, 2) if the piece would fill too little of it."""
     middle = piece.envelope.centroid
     if not _fits_a_patch(piece, extent):
         middle = shapely.get_point(shapely.maximum_inscribed_circle(piece, extent / 16), 0)
     x, y = np.clip(np.round([middle.x - extent / 2, middle.y - extent / 2]), 0, [width - extent, height - extent])
     fills = piece.intersection(shapely.box(x, y, x + extent, y + extent)).area >= MIN_CENTRED_SHARE * extent**2
-    return np.array([[x, y]] if fills else [], np.int64).reshape(-1, 2)
+    return np.array([[x, y]], np.int64) if fills else _NO_CORNERS
