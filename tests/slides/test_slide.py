@@ -11,8 +11,9 @@ from PIL import Image
 
 from fewpatch.errors import InputError
 from fewpatch.slides import slide as slide_module
-from fewpatch.slides.readers.formats import OpenSlidePyramid, distinct_slides, is_slide
+from fewpatch.slides.readers.formats import distinct_slides, is_slide
 from fewpatch.slides.readers.pyramid import UnreadableRegion
+from fewpatch.slides.readers.scanners import OpenSlidePyramid
 from fewpatch.slides.slide import Slide
 
 PIXELS = picture()
@@ -61,12 +62,12 @@ def test_resolution_is_asked_for_and_never_guessed(tmp_path, tags):
     path = write_slide(tmp_path / "a.tif", mpp=None, **tags)
     with pytest.raises(InputError, match=r"a\.tif.*--mpp"):
         Slide(path)
-    assert (Slide(path, 0.3).mpp, Slide(path, 0.3).mpp_source) == (0.3, "--mpp")
+    assert (Slide(path, 0.3).mpp, Slide(path, 0.3).states_mpp) == (0.3, False)
 
 
 def test_a_stated_resolution_wins_with_a_warning(tmp_path, caplog):
     path = write_slide(tmp_path / "a.svs", mpp=None, description=f"{APERIO}|MPP = 0.499")
-    assert Slide(path, 0.25).mpp == 0.499
+    assert Slide(path, 0.25).mpp == 0.499 and Slide(path).states_mpp
     assert "0.499" in caplog.text
     with pytest.raises(InputError, match="--mpp nan"):
         Slide(path, float("nan"))

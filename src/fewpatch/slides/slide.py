@@ -1,12 +1,10 @@
-"""Slide: RGB pixels of any box at any resolution. Positions are always level-0 pixels.
-
-Colours are the stored values. An ICC profile is never applied, in training or in prediction.
-"""
+"""Slide: RGB pixels of any box at any resolution. Positions are always level-0 pixels."""
 
 import itertools
 import math
 import os
 import threading
+from bisect import bisect_right
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,16 +16,12 @@ from PIL import Image
 
 from fewpatch.console import log
 from fewpatch.errors import InputError
-from fewpatch.slides.readers.formats import distinct_slides, is_slide, main_file, open_pyramid
-from fewpatch.slides.readers.pyramid import Box, Facts, Pixels, Pyramid, UnreadableRegion, filled
-from fewpatch.slides.readers.tiff import TAG_SOURCE
+from fewpatch.slides.readers.formats import Pyramid, find_main_file, open_pyramid
+from fewpatch.slides.readers.pyramid import Box, Facts, Pixels, UnreadableRegion, filled
 from fewpatch.storage.files import PathLike, digest
-
-__all__ = ["ICC_POLICY", "Slide", "UnreadableRegion", "distinct_slides", "is_slide", "slide_name"]
 
 ICC_POLICY = "ignored"
 MIN_MPP, MAX_MPP = 0.05, 100.0
-MAX_TAG_MPP = 10.0  # resolution tags often hold a screen's or a printer's: 2,400 dpi reads as 10.6 µm/px
 MAX_SIDE_PX = 1_000_000
 MAX_DAMAGED_PIECES = 1000
 READ_THREADS = min(os.cpu_count() or 1, 8)
@@ -43,16 +37,24 @@ def slide_name(path: Path) -> str:
 
 
 class Slide:
-    """A whole-slide image. It is safe across threads, and reopens itself after `close` or pickling.
+    """A whole-slide image in its stored colours. It is safe across threads, and reopens after `close` or pickling.
 
-    `mpp` is used only where the file states no plausible resolution. `bounds` is the scanned part, (x, y, width,
-    height). `key` is a digest of the content that survives a move or a rename.
+    Args:
+        path: A slide file, or the folder of one DICOM series.
+        mpp: µm per level-0 pixel, used only if the file states none that is plausible (`states_mpp` is then False).
+    Attributes:
+        width, height, bounds: The frame's size, and its scanned part as (x, y, width, height), in level-0 pixels.
+        key: A digest of the content, which survives a move or a rename.
+    Raises:
+        InputError: The file cannot be read, or its resolution is unknown.
+    Example:
+        >>> slide = Slide("case.svs")
     """
 
     def __init__(self, path: PathLike, mpp: float | None = None) -> None:
         self.path = Path(os.path.abspath(path))  # noqa: PTH100 - a link keeps its own name and annotations
         self.name = slide_name(self.path)
-        self._file = main_file(self.path)
+        self._file = find_main_file(self.path)
         self._lock = threading.Lock()
         self._pyramid: Pyramid | None = None
         facts = self._open().facts
@@ -61,8 +63,9 @@ class Slide:
             raise InputError(f"{self.path}: a side is longer than {MAX_SIDE_PX:,} px. Export it in parts.")
         self.bounds: Box = facts.bounds or (0, 0, self.width, self.height)
         self.background, self.held_bytes = facts.background, facts.held_bytes
-        self.mpp, self.mpp_source = _resolution(self.path, facts, mpp)
-        self.key = digest(facts.fingerprint, *_samples(self._file))
+        self.mpp, self.states_mpp = _choose_mpp(self.path, facts, mpp)
+        self.mpp_source = facts.mpp_source if self.states_mpp else "--mpp"
+        self.key = digest(facts.fingerprint, *_sample_bytes(self._file))
 
     def __enter__(self) -> Self:
         return self
@@ -82,26 +85,46 @@ class Slide:
 
     def _open(self) -> Pyramid:
         with self._lock:
-            self._pyramid = pyramid = self._pyramid or open_pyramid(self._file)
+            pyramid = self._pyramid or open_pyramid(self._file)
+            self._pyramid = pyramid
             return pyramid
 
     def level_for(self, downsample: float) -> int:
         """The coarsest level that still holds the detail of a picture this many times smaller than level 0."""
-        return max(sum(stored <= downsample * _LEVEL_TOLERANCE for stored in self.downsamples) - 1, 0)
+        return max(bisect_right(self.downsamples, downsample * _LEVEL_TOLERANCE) - 1, 0)
 
     def read(self, x: int, y: int, width: int, height: int, out_width: int, out_height: int) -> Pixels:
-        """A level-0 box as (out_height, out_width, 3). Whatever was not scanned is the background colour."""
+        """Read a box from the coarsest level that holds enough detail.
+
+        Args:
+            x, y, width, height: The box's top-left corner and size in level-0 pixels, from the scan's origin.
+            out_width, out_height: The size of the result in pixels.
+        Returns:
+            uint8 RGB, (out_height, out_width, 3). Whatever was not scanned is the background colour.
+        Raises:
+            UnreadableRegion: A stored tile in the box is damaged. This is an `InputError`.
+        Example:
+            >>> halved = slide.read(10_000, 8_000, 448, 448, 224, 224)
+        """
         level = self.level_for(min(width / out_width, height / out_height))
         box = int(x), int(y), int(width), int(height)
         if max(width, height) <= _BLOCK_PX * self.downsamples[level]:
             return self._read_block(level, box, out_width, out_height)
         pixels = np.empty((out_height, out_width, 3), np.uint8)
-        for block, part in _blocks(box, pixels.shape, _BLOCK_PX * self.downsamples[level]):
-            pixels[part] = self._read_block(level, block, *pixels[part].shape[1::-1])
+        for block, part in _split(box, pixels.shape, _BLOCK_PX * self.downsamples[level]):
+            pixels[part] = self._read_block(level, block, pixels[part].shape[1], pixels[part].shape[0])
         return pixels
 
     def thumbnail(self, max_px: int) -> Pixels:
-        """The whole level-0 frame, at most `max_px` on its longer side. Unreadable parts are left as background."""
+        """Read the whole level-0 frame as a small picture.
+
+        Args:
+            max_px: The most pixels on the picture's longer side.
+        Returns:
+            uint8 RGB, (height, width, 3). Unreadable parts are left as background.
+        Example:
+            >>> picture = slide.thumbnail(1024)
+        """
         return self.overview(max(self.width / max_px, self.height / max_px, 1))[0]
 
     def overview(self, downsample: float) -> tuple[Pixels, npt.NDArray[np.bool_]]:
@@ -116,7 +139,7 @@ class Slide:
             except UnreadableRegion:
                 side = max(box[2:])
                 if side > _PIECE_PX * self.downsamples[level] and lost.size > 1:
-                    for block, part in _blocks(box, out.shape, side / 2):
+                    for block, part in _split(box, out.shape, side / 2):
                         fill(level, block, out[part], lost[part])
                 elif next(failures) > MAX_DAMAGED_PIECES:
                     raise
@@ -126,7 +149,7 @@ class Slide:
                     lost[:] = True
 
         level = self.level_for(downsample)
-        blocks = _blocks((0, 0, self.width, self.height), pixels.shape, _BLOCK_PX * self.downsamples[level])
+        blocks = _split((0, 0, self.width, self.height), pixels.shape, _BLOCK_PX * self.downsamples[level])
         with ThreadPoolExecutor(READ_THREADS) as pool:
             list(pool.map(lambda block: fill(level, block[0], pixels[block[1]], damaged[block[1]]), blocks))
         return pixels, damaged
@@ -137,10 +160,8 @@ class Slide:
         try:
             pixels = self._open().read(level, (x, y, max(width, 1), max(height, 1)))
         except UnreadableRegion as error:
-            raise UnreadableRegion(
-                f"{self.path}: the pixels at x = {box[0]}, y = {box[1]} cannot be read ({error}). "
-                "Copy or scan the slide again."
-            ) from error
+            where = f"{self.path}: the pixels at x = {box[0]}, y = {box[1]}"
+            raise UnreadableRegion(f"{where} cannot be read ({error}). Copy or scan the slide again.") from error
         return _resample(pixels, out_width, out_height)
 
 
@@ -155,42 +176,41 @@ def _resample(pixels: Pixels, width: int, height: int) -> Pixels:
     return np.array(image.resize((width, height), method, reducing_gap=2))
 
 
-def _blocks(box: Box, shape: tuple[int, ...], side: float) -> Iterator[tuple[Box, tuple[slice, slice]]]:
+def _split(box: Box, shape: tuple[int, ...], side: float) -> Iterator[tuple[Box, tuple[slice, slice]]]:
     """Cut a level-0 box into boxes of about `side`, each with its rows and columns in an output of `shape`."""
 
-    def cuts(start: int, length: int, out: int) -> Iterator[tuple[int, int, slice]]:
+    def cut(start: int, length: int, out: int) -> Iterator[tuple[int, int, slice]]:
         step = max(math.ceil(side * out / length), 1)
         for first, last in itertools.pairwise([*range(0, out, step), out]):
             near, far = round(first * length / out), round(last * length / out)
             yield start + near, far - near, slice(first, last)
 
-    for y, height, rows in cuts(box[1], box[3], shape[0]):
-        for x, width, columns in cuts(box[0], box[2], shape[1]):
+    for y, height, rows in cut(box[1], box[3], shape[0]):
+        for x, width, columns in cut(box[0], box[2], shape[1]):
             yield (x, y, width, height), (rows, columns)
 
 
-def _resolution(path: Path, facts: Facts, given: float | None) -> tuple[float, str]:
-    """µm/px and where it came from. It is never guessed from the objective's power."""
+def _choose_mpp(path: Path, facts: Facts, given: float | None) -> tuple[float, bool]:
+    """µm/px, and whether it is the file's own. It is never guessed from the objective's power."""
     if given is not None and not MIN_MPP <= given <= MAX_MPP:
         raise InputError(f"{path}: --mpp {given:g} is no slide's resolution. Give µm/px, {MIN_MPP} to {MAX_MPP:g}.")
     x, y = facts.mpp_xy or (0.0, 0.0)
-    if not MIN_MPP <= x <= (MAX_TAG_MPP if facts.mpp_source == TAG_SOURCE else MAX_MPP):
-        if given is not None:
-            return float(given), "--mpp"
-        stated = f"{x:.4g} µm/px, which is not plausible for a slide" if x else "no resolution"
-        raise InputError(
-            f"{path}: the file states {stated}. Give its µm/px with --mpp (often 0.5 at 20×, 0.25 at 40×)."
-        )
+    if not MIN_MPP <= x <= MAX_MPP:
+        if given is None:
+            remedy = "Give its µm/px with --mpp (often 0.5 at 20×, 0.25 at 40×)."
+            raise InputError(f"{path}: the file states no resolution that is plausible for a slide. {remedy}")
+        return float(given), False
     if not math.isclose(x, y, rel_tol=0.02):
         raise InputError(f"{path}: its pixels are {x:.4g} by {y:.4g} µm. Export it with square pixels.")
     if given is not None and not math.isclose(given, x, rel_tol=0.05):
         log.warning(f"{path}: read at the {x:.4g} µm/px that it states; --mpp is only for files that state none.")
-    return round(x, 6), facts.mpp_source
+    return round(x, 6), True
 
 
-def _samples(path: Path, count: int = 64, length: int = 1 << 15) -> Iterator[bytes | int]:
+def _sample_bytes(path: Path, count: int = 64, length: int = 1 << 15) -> Iterator[bytes | int]:
     """The file's size and evenly spaced pieces of it, which for a small file are all of it."""
-    yield (size := path.stat().st_size)
+    size = path.stat().st_size
+    yield size
     with path.open("rb") as file:
         for offset in sorted({max(size - length, 0) * i // (count - 1) for i in range(count)}):
             file.seek(offset)

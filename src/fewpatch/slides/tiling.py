@@ -1,4 +1,4 @@
-"""Grid: the square cells that a slide is cut into, at whole level-0 pixels."""
+"""Grid: the square tiles that a slide is cut into, at whole level-0 pixels."""
 
 import math
 from dataclasses import dataclass
@@ -13,17 +13,16 @@ from fewpatch.slides.slide import Slide
 Ints = npt.NDArray[np.int64]
 
 MAX_ENLARGEMENT = 2.2  # a 20× scan may stand in for a 40× one, with a warning
-MAX_CELLS = 50_000_000
-
+MAX_TILES = 50_000_000
 _WARN_ENLARGEMENT = 1.25
 _STRIPE_PX = 8192
 
 
 @dataclass(frozen=True)
 class Grid:
-    """Cell (row, column) has side `extent` and its top-left corner at origin + stride × (column, row).
+    """Tile (row, column) has side `extent` and its top-left corner at origin + stride × (column, row).
 
-    All lengths are level-0 pixels, which are `mpp` µm each. Every cell lies wholly on the slide.
+    All lengths are level-0 pixels, which are `mpp` µm each. Every tile lies wholly on the slide.
     """
 
     origin: tuple[int, int]
@@ -35,24 +34,25 @@ class Grid:
 
     @property
     def shape(self) -> tuple[int, int]:
+        """(rows, columns)."""
         return self.rows, self.columns
 
     def positions(self, rows: npt.ArrayLike, columns: npt.ArrayLike) -> tuple[Ints, Ints]:
-        """The top-left corners (x, y) of these cells."""
+        """The top-left corners (x, y) of these tiles."""
         x, y = self.origin
         return x + np.asarray(columns, np.int64) * self.stride, y + np.asarray(rows, np.int64) * self.stride
 
     def tile_indices(self, x: npt.ArrayLike, y: npt.ArrayLike) -> tuple[Ints, Ints]:
-        """The (rows, columns) of the cells whose top-left corners are at, or last before, these positions."""
+        """The (rows, columns) of the tiles whose top-left corners are at, or last before, these positions."""
         left, top = self.origin
         return (np.asarray(y, np.int64) - top) // self.stride, (np.asarray(x, np.int64) - left) // self.stride
 
 
-def level0_px(slide: Slide, length_px: int, at_mpp: float) -> int:
+def _to_level0_px(slide: Slide, length_px: int, at_mpp: float) -> int:
     """The level-0 length of `length_px` pixels at `at_mpp`.
 
     It is a multiple of the nearest power of two to the scale. So a scan at twice the resolution gets exactly twice
-    the length, and cells start on whole pixels of the level that they are read from.
+    the length, and tiles start on whole pixels of the level that they are read from.
     """
     scale = at_mpp / slide.mpp
     unit: int = 2 ** max(round(math.log2(scale)), 0)
@@ -70,7 +70,7 @@ def patch_extent(slide: Slide, size_px: int, at_mpp: float) -> int:
         )
     if slide.mpp > _WARN_ENLARGEMENT * at_mpp:
         log.warning(f"{slide.path}: enlarged from {slide.mpp:.3g} to {at_mpp:.3g} µm/px, so fine detail is missing.")
-    return level0_px(slide, size_px, at_mpp)
+    return _to_level0_px(slide, size_px, at_mpp)
 
 
 def make_grid(slide: Slide, size_px: int, at_mpp: float, stride_px: int | None = None) -> Grid:
@@ -78,17 +78,17 @@ def make_grid(slide: Slide, size_px: int, at_mpp: float, stride_px: int | None =
     extent = patch_extent(slide, size_px, at_mpp)
     if stride_px is not None and stride_px < 1:
         raise InputError(f"{slide.path}: the stride is {stride_px} px. Give 1 or more.")
-    stride = level0_px(slide, stride_px or size_px, at_mpp)
+    stride = _to_level0_px(slide, stride_px or size_px, at_mpp)
     rows, columns = (max((side - extent) // stride + 1, 0) for side in (slide.height, slide.width))
-    if rows * columns > MAX_CELLS:
-        raise InputError(f"{slide.path}: {rows * columns:,} cells are more than {MAX_CELLS:,}. Use a larger stride.")
+    if rows * columns > MAX_TILES:
+        raise InputError(f"{slide.path}: {rows * columns:,} tiles are more than {MAX_TILES:,}. Use a larger stride.")
     return Grid((0, 0), stride, extent, rows, columns, slide.mpp)
 
 
 def reading_order(slide: Slide, x: Ints, y: Ints, downsample: float) -> Ints:
     """An order of positions that decodes each stored tile about once: row by row, down one stripe after another.
 
-    A stripe is narrow enough for the tiles of one row to be still in the cache when the next row needs them.
+    A stripe is narrow enough for the stored tiles of one row to be still in the cache when the next row needs them.
     """
     stripe = round(_STRIPE_PX * slide.downsamples[slide.level_for(downsample)])
     return np.lexsort((x, y, x // stripe)).astype(np.int64)

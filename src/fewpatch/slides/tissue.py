@@ -22,7 +22,7 @@ TissueRule = Literal["detect", "keep-ink", "everything"]
 
 MASK_MPP = 4.0  # the walls of fat cells are still seen
 MAX_MASK_PIXELS = 24_000_000
-MIN_TISSUE_SHARE = 0.03  # of a cell; a patch of fat is mostly empty
+MIN_TISSUE_SHARE = 0.03  # of a tile; a patch of fat is mostly empty
 MAX_HOLE_UM2 = 25_000  # the inside of a large fat cell
 
 _BAND_PIXELS = 1 << 18
@@ -42,13 +42,14 @@ class Tissue:
 
     @property
     def area_mm2(self) -> float:
+        """The area of the tissue mask."""
         return float(self.mask.mean()) * self.width * self.height * self.mpp**2 / 1e6
 
     def tiles(self, grid: Grid) -> Mask:
-        """Which cells hold tissue: (rows, columns)."""
+        """Which tiles hold tissue: (rows, columns)."""
         x, y = grid.positions(np.arange(grid.rows), np.arange(grid.columns))
-        left, right = _inner_span(x, grid.extent, self.width, self.mask.shape[1])
-        top, bottom = _inner_span(y, grid.extent, self.height, self.mask.shape[0])
+        left, right = _find_inner_span(x, grid.extent, self.width, self.mask.shape[1])
+        top, bottom = _find_inner_span(y, grid.extent, self.height, self.mask.shape[0])
         kept = np.zeros(grid.shape, bool)
         for row, (first, last) in enumerate(zip(top, bottom, strict=True)):
             sums = np.concatenate([[0], self.mask[first:last].sum(axis=0).cumsum()])
@@ -56,8 +57,8 @@ class Tissue:
         return kept
 
 
-def _inner_span(starts: Ints, extent: int, side: int, mask_side: int) -> tuple[Ints, Ints]:
-    """The mask pixels well inside each cell, so that the blurred edge of a neighbour's tissue does not count."""
+def _find_inner_span(starts: Ints, extent: int, side: int, mask_side: int) -> tuple[Ints, Ints]:
+    """The mask pixels well inside each tile, so that the blurred edge of a neighbour's tissue does not count."""
     scale = mask_side / side
     middle = np.minimum((starts + extent / 2) * scale, mask_side - 1).astype(np.int64)
     first, last = np.ceil(starts * scale + 0.5), np.floor((starts + extent) * scale - 0.5)
@@ -77,7 +78,7 @@ def find_tissue(slide: Slide, rule: TissueRule = "detect") -> Tissue:
     # A level that is a little coarser than wanted saves reading one that is many times larger.
     downsample = max(downsample, slide.downsamples[slide.level_for(1.3 * downsample)])
     pixels, damaged = slide.overview(downsample)
-    glass = _glass_colour(pixels)
+    glass = _measure_glass(pixels)
     is_grey = not np.ptp(_sample(pixels), axis=-1).any()
     stained, vivid, ink = (np.empty(damaged.shape, bool) for _ in range(3))
     step = max(_BAND_PIXELS // pixels.shape[1], 1)
@@ -91,7 +92,7 @@ def find_tissue(slide: Slide, rule: TissueRule = "detect") -> Tissue:
     mask = stained & (vivid | ~_grow(ink, _INK_FRINGE_PX)) & ~ink
     gaps, count = ndimage.label(~mask)
     sizes = np.zeros(count + 1, np.int64)
-    np.add.at(sizes, gaps.ravel(), 1)
+    np.add.at(sizes, gaps.ravel(), 1)  # bincount would copy the labels as int64
     is_hole = sizes * (downsample * slide.mpp) ** 2 <= MAX_HOLE_UM2
     is_hole[np.concatenate([gaps[0], gaps[-1], gaps[:, 0], gaps[:, -1]])] = False
     mask |= is_hole[gaps] | damaged
@@ -109,7 +110,7 @@ def _sample(pixels: Pixels) -> Pixels:
     return pixels[::step, ::step]
 
 
-def _glass_colour(pixels: Pixels) -> npt.NDArray[np.float32]:
+def _measure_glass(pixels: Pixels) -> npt.NDArray[np.float32]:
     """The usual colour of bright, even, nearly grey pixels, or white where there are none."""
     sample = _sample(pixels).astype(np.int16)
     here, beside = sample[:, 1:], sample[:, :-1]
@@ -142,16 +143,17 @@ def _classify(pixels: Pixels, glass: npt.NDArray[np.float32], is_grey: bool, kee
 def _grow(mask: Mask, steps: int) -> Mask:
     """Dilate by a square. Shifted copies are many times faster here than scipy's general filter."""
     mask = mask.copy()
-    for view in (mask, mask.T) * steps:
-        view[1:] |= view[:-1]
-        view[:-1] |= view[1:]
+    for _ in range(steps):
+        for view in mask, mask.T:
+            view[1:] |= view[:-1]
+            view[:-1] |= view[1:]
     return mask
 
 
 def tissue_preview(slide: Slide, tissue: Tissue | None = None, grid: Grid | None = None, max_px: int = 1024) -> Pixels:
     """A thumbnail with the tissue outlined in green, the rest dimmed and ink in orange.
 
-    With a grid, the outline is that of the cells which are kept.
+    With a grid, the outline is that of the tiles which are kept.
     """
     tissue = tissue or find_tissue(slide)
     picture = slide.thumbnail(max_px)
@@ -163,7 +165,7 @@ def tissue_preview(slide: Slide, tissue: Tissue | None = None, grid: Grid | None
     kept = fit(tissue.mask)
     if grid is not None:
         x, y = (np.arange(width) + 0.5) * slide.width / width, (np.arange(height) + 0.5) * slide.height / height
-        margin = (grid.extent - grid.stride) / 2  # overlapping cells are each drawn as their middle
+        margin = (grid.extent - grid.stride) / 2  # overlapping tiles are each drawn as their middle
         rows, columns = grid.tile_indices(np.floor(x - margin), np.floor(y - margin))
         padded = np.pad(tissue.tiles(grid), 1)
         kept = padded[np.ix_(rows.clip(-1, grid.rows) + 1, columns.clip(-1, grid.columns) + 1)]

@@ -1,23 +1,21 @@
 """Telling slides from other files, and opening each with the library that reads it best."""
 
-import threading
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import openslide
 import tifffile
-from PIL import Image, ImageColor
+from PIL import Image
 
 from fewpatch.errors import InputError
 from fewpatch.slides.readers import tiff as tiffs
 from fewpatch.slides.readers.images import IMAGE_SUFFIXES, TIFF_SUFFIXES, read_image
-from fewpatch.slides.readers.pyramid import Box, Facts, Pixels, Pyramid, UnreadableRegion, filled, paste
+from fewpatch.slides.readers.pyramid import Box, Facts, Pixels, filled, paste
+from fewpatch.slides.readers.scanners import OpenSlidePyramid
 
 MAX_PATCH_SIDE_PX = 2048  # a plain image with a longer side is a slide
-
 SCANNER_SUFFIXES = frozenset({".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".vmu", ".bif", ".svslide", ".czi", ".dcm"})
 
 
@@ -28,16 +26,15 @@ def is_slide(path: Path) -> bool:
     """
     suffix = path.suffix.lower()
     if path.is_dir():
-        series = _dicom_series(path.iterdir())
+        series = _group_dicom(path.iterdir())
         return len(series) == 1 and len(series[0]) > 1
     try:
         if suffix in TIFF_SUFFIXES:
             with tifffile.TiffFile(path) as tiff:
                 # An OME file may begin with the label, which must not pass for a patch.
                 pages = [series.keyframe for series in tiff.series] if tiff.is_ome else [tiff.pages.first]
-                return any(
-                    p.is_tiled or p.subifds or max(p.imagewidth, p.imagelength) > MAX_PATCH_SIDE_PX for p in pages
-                )
+                longest = max(max(page.imagewidth, page.imagelength) for page in pages)
+                return longest > MAX_PATCH_SIDE_PX or any(page.is_tiled or page.subifds for page in pages)
         if suffix in IMAGE_SUFFIXES:
             with Image.open(path) as image:
                 return max(image.size) > MAX_PATCH_SIDE_PX
@@ -52,7 +49,7 @@ def distinct_slides(paths: Iterable[Path]) -> list[Path]:
     """These slides, sorted, with each DICOM series named once: by its folder if it has one to itself."""
     paths = set(paths)
     slides = {path for path in paths if not _is_dicom(path)}
-    for files in _dicom_series(paths):
+    for files in _group_dicom(paths):
         folder = files[0].parent
         alone = len(files) > 1 and len(files) == sum(map(_is_dicom, folder.iterdir()))
         slides.add(folder if alone else files[0])
@@ -63,7 +60,7 @@ def _is_dicom(path: Path) -> bool:
     return path.suffix.lower() == ".dcm" and not path.name.startswith(".") and path.is_file()
 
 
-def _dicom_series(paths: Iterable[Path]) -> list[list[Path]]:
+def _group_dicom(paths: Iterable[Path]) -> list[list[Path]]:
     """The DICOM files among these, by slide, the largest file first. One that does not open stands alone."""
     series: dict[object, list[Path]] = {}
     for path in sorted(filter(_is_dicom, paths), key=lambda path: (-path.stat().st_size, path)):
@@ -74,72 +71,16 @@ def _dicom_series(paths: Iterable[Path]) -> list[list[Path]]:
     return list(series.values())
 
 
-def main_file(path: Path) -> Path:
+def find_main_file(path: Path) -> Path:
     """The file to open for a slide that may be named by its DICOM folder."""
-    if not path.is_dir():
-        if not path.is_file():
-            raise InputError(f"{path}: no such file. Check the path.")
+    if path.is_file():
         return path
-    series = _dicom_series(path.iterdir())
+    if not path.is_dir():
+        raise InputError(f"{path}: no such file. Check the path.")
+    series = _group_dicom(path.iterdir())
     if len(series) != 1:
         raise InputError(f"{path}: this folder holds {len(series)} DICOM slides, not one. Name a slide file.")
     return series[0][0]
-
-
-@cache
-def _openslide_cache() -> openslide.OpenSlideCache:
-    return openslide.OpenSlideCache(tiffs.TILE_CACHE_BYTES)
-
-
-class OpenSlidePyramid:
-    def __init__(self, path: Path) -> None:
-        self._path, self._lock = path, threading.Lock()
-        self._handle = handle = self._open()
-        told = {name.removeprefix("openslide."): value for name, value in handle.properties.items()}
-        width, height = handle.dimensions
-        red, green, blue, *_ = ImageColor.getrgb("#" + told.get("background-color", "ffffff"))
-        frame = {"x": 0, "y": 0, "width": width, "height": height}
-        x, y, across, down = (int(told.get(f"bounds-{name}", default)) for name, default in frame.items())
-        self.facts = Facts(
-            width,
-            height,
-            handle.level_downsamples,
-            (float(told["mpp-x"]), float(told.get("mpp-y", told["mpp-x"]))) if "mpp-x" in told else None,
-            tiffs.TAG_SOURCE if told["vendor"] == "generic-tiff" else f"{told['vendor']} metadata",
-            (x, y, across, down),
-            (red, green, blue),
-            told.get("quickhash-1", ""),
-        )
-
-    def _open(self) -> openslide.OpenSlide:
-        handle = openslide.OpenSlide(self._path)
-        handle.set_cache(_openslide_cache())
-        return handle
-
-    def read(self, level: int, box: Box) -> Pixels:
-        downsample = self.facts.downsamples[level]
-        where = (round(box[0] * downsample), round(box[1] * downsample)), level, box[2:]
-        try:
-            image = self._handle.read_region(*where)
-        except openslide.OpenSlideError:
-            image = self._read_afresh(*where)
-        if image.getchannel("A").getextrema()[0] == 255:
-            return np.asarray(image.convert("RGB"))
-        canvas = Image.new("RGB", image.size, self.facts.background)
-        canvas.paste(image, mask=image)
-        return np.asarray(canvas)
-
-    def _read_afresh(self, corner: tuple[int, int], level: int, size: tuple[int, int]) -> Image.Image:
-        """One bad tile spoils a handle for every thread, so only a failure on a private handle counts.
-
-        The old handle is not closed: other threads may be in it, and it closes itself when they leave.
-        """
-        with self._lock:
-            try:
-                self._handle = self._open()
-                return self._open().read_region(corner, level, size)
-            except openslide.OpenSlideError as error:
-                raise UnreadableRegion(str(error)) from error
 
 
 class ImagePyramid:
@@ -148,15 +89,20 @@ class ImagePyramid:
     def __init__(self, path: Path, mpp_xy: tuple[float, float] | None = None) -> None:
         self._pixels = read_image(path)
         height, width, _ = self._pixels.shape
-        self.facts = Facts(width, height, mpp_xy=mpp_xy, mpp_source=tiffs.TAG_SOURCE, held_bytes=self._pixels.nbytes)
+        self.facts = Facts(width, height, mpp_xy=mpp_xy, held_bytes=self._pixels.nbytes)
 
     def read(self, level: int, box: Box) -> Pixels:
+        """A box of the only level. What lies beyond the image is background."""
         pixels = filled(box[2], box[3], self.facts.background)
         paste(pixels, self._pixels, -box[0], -box[1])
         return pixels
 
 
+Pyramid = tiffs.TiffPyramid | OpenSlidePyramid | ImagePyramid
+
+
 def open_pyramid(path: Path) -> Pyramid:
+    """Open a slide file with the reader that suits it."""
     try:
         vendor = openslide.OpenSlide.detect_format(path)
         if vendor in ("aperio", "generic-tiff") or (not vendor and path.suffix.lower() in {*TIFF_SUFFIXES, ".svs"}):
@@ -175,17 +121,17 @@ def _open_tiff(path: Path, vendor: str | None) -> Pyramid:
     with tifffile.TiffFile(path) as tiff:
         if tiff.is_ome:
             return tiffs.open_ome(path, tiff)
-        pages = tiffs.level_pages(tiff)
+        pages = tiffs.find_levels(tiff)
         tiffs.check_complete(path, pages)
         levels, decodable = [[page] for page in pages], all(map(tiffs.is_decodable, pages))
+        sparse, mpp_xy = any(0 in page.databytecounts for page in pages), tiffs.read_tag_mpp(pages[0])
+        if not vendor or (vendor != "aperio" and decodable and not sparse):
+            return tiffs.TiffPyramid(path, levels, mpp_xy=mpp_xy) if decodable else ImagePyramid(path, mpp_xy)
         # OpenSlide finds the bounds of a sparse TIFF, and mends the absent tiles of Aperio's upper levels.
-        sparse = any(0 in page.databytecounts for page in pages)
-        if vendor == "aperio" or (vendor and (sparse or not decodable)):
-            pyramid = OpenSlidePyramid(path)
-            if not decodable or (sparse and vendor == "aperio"):
-                return pyramid
-            told = pyramid.facts
-            return tiffs.TiffPyramid(path, levels, mpp_xy=told.mpp_xy, mpp_source=told.mpp_source, bounds=told.bounds)
-        if decodable:
-            return tiffs.TiffPyramid(path, levels, mpp_xy=tiffs.tag_mpp(pages[0]), mpp_source=tiffs.TAG_SOURCE)
-        return ImagePyramid(path, tiffs.tag_mpp(pages[0]))
+        pyramid = OpenSlidePyramid(path)
+        if vendor != "aperio":
+            pyramid.facts = replace(pyramid.facts, mpp_xy=mpp_xy, mpp_source=Facts.mpp_source)
+        if not decodable or (sparse and vendor == "aperio"):
+            return pyramid
+        told = pyramid.facts
+        return tiffs.TiffPyramid(path, levels, mpp_xy=told.mpp_xy, mpp_source=told.mpp_source, bounds=told.bounds)

@@ -1,6 +1,5 @@
 """Ordinary image files as 8-bit RGB, whatever their depth, channels or transparency."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,19 +13,15 @@ import tifffile
 from PIL import Image, UnidentifiedImageError
 
 from fewpatch.errors import InputError
-from fewpatch.slides.readers.pyramid import Pixels
+from fewpatch.slides.readers.pyramid import Pixels, flatten
+from fewpatch.slides.readers.tiff import read_tag_mpp
 
 TIFF_SUFFIXES = frozenset({".tif", ".tiff", ".btf", ".tf8"})
 IMAGE_SUFFIXES = TIFF_SUFFIXES | {".png", ".jpg", ".jpeg", ".bmp", ".webp", ".jp2", ".gif"}
 MAX_IMAGE_PIXELS = 175_000_000
-# A finer or coarser value in a patch's tags is taken for a screen, print or flatbed setting: 4800 dpi is 5.3 µm/px.
-STATED_MPP_RANGE = (0.05, 5.0)
 
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "JPEG2000", "GIF")
 _GREY_MODES = frozenset({"1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F"})
-_MICRONS_PER_UNIT = {2: 25_400.0, 3: 10_000.0, 4: 1_000.0, 5: 1.0}
-_IMAGEJ_MICRONS = re.compile(r"^unit=(um|microns?|µm|\\u00B5m)$", re.MULTILINE | re.IGNORECASE)
-_PNG_DEPTH_BYTE = 24
 
 
 @dataclass(frozen=True)
@@ -42,41 +37,41 @@ class Header:
 
 def read_header(path: Path) -> Header:
     """Size, colour and resolution, without decoding any pixels."""
-    with _explained(path):
+    with _explain_errors(path):
         if _is_tiff(path):
             with tifffile.TiffFile(path) as tiff:
                 page = tiff.pages.first
                 grey = page.photometric in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.MINISWHITE)
-                size = int(page.imagewidth), int(page.imagelength)
-                return Header(*size, grey and page.samplesperpixel < 3, _stated_mpp(page), page.is_tiled)
+                mpp, _ = read_tag_mpp(page) or (None, None)
+                return Header(page.imagewidth, page.imagelength, grey and page.samplesperpixel < 3, mpp, page.is_tiled)
         with Image.open(path, formats=_FORMATS) as image:
             return Header(image.width, image.height, image.mode in _GREY_MODES)
 
 
 def read_image(path: Path) -> Pixels:
     """The first frame as (height, width, 3). Transparency becomes white; ICC profiles are not applied."""
-    with _explained(path):
+    with _explain_errors(path):
         if _is_tiff(path):
             with tifffile.TiffFile(path) as tiff:
                 page = tiff.pages.first
-                _check_size(path, page.imagewidth, page.imagelength * max(1, page.samplesperpixel // 4))
+                _check_size(page.imagewidth, page.imagelength * max(1, page.samplesperpixel // 4))
                 direct = page.photometric in (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.MINISBLACK)
                 if direct and page.bitspersample >= 8:
                     samples = page.asarray(maxworkers=1)
-                    return _from_samples(path, np.moveaxis(samples, 0, -1) if page.axes == "SYX" else samples)
+                    return _to_rgb(path, np.moveaxis(samples, 0, -1) if page.axes == "SYX" else samples)
         with Image.open(path, formats=_FORMATS) as image:
-            _check_size(path, *image.size)
-            if image.format == "PNG" and _is_deep_png(path):  # Pillow would keep only the high byte
-                return _from_samples(path, imagecodecs.png_decode(path.read_bytes()))
+            _check_size(*image.size)
+            if image.format == "PNG" and ";16" in str(image.tile):  # Pillow would keep only the high byte
+                return _to_rgb(path, imagecodecs.png_decode(path.read_bytes()))
             if image.mode.startswith(("I", "F")):
-                return _from_samples(path, np.asarray(image))
+                return _to_rgb(path, np.asarray(image))
             if image.has_transparency_data:
-                return _from_samples(path, np.asarray(image.convert("RGBA")))
+                return _to_rgb(path, np.asarray(image.convert("RGBA")))
             return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _explain_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except (InputError, MemoryError):
@@ -84,21 +79,15 @@ def _explained(path: Path) -> Iterator[None]:
     except FileNotFoundError:
         raise InputError(f"{path}: no such file. Check the path.") from None
     except Image.DecompressionBombError:
-        raise _too_large(path) from None
+        raise InputError(f"{path}: over {MAX_IMAGE_PIXELS:,} pixels, too large. Save it as a tiled TIFF.") from None
     except Exception as error:  # each decoder has its own exceptions, and damaged files reach most of them
         cause = "it is not in a known format" if isinstance(error, UnidentifiedImageError) else error
         raise InputError(f"{path}: cannot read this image ({cause}). Copy it again, or remove it.") from None
 
 
-def _check_size(path: Path, width: int, height: int) -> None:
+def _check_size(width: int, height: int) -> None:
     if width * height > MAX_IMAGE_PIXELS:
-        raise _too_large(path)
-
-
-def _too_large(path: Path) -> InputError:
-    return InputError(
-        f"{path}: over {MAX_IMAGE_PIXELS:,} pixels, too large to read in one piece. Save it as a tiled, pyramidal TIFF."
-    )
+        raise Image.DecompressionBombError
 
 
 def _is_tiff(path: Path) -> bool:
@@ -108,29 +97,14 @@ def _is_tiff(path: Path) -> bool:
         return file.read(2) in (b"II", b"MM")
 
 
-def _is_deep_png(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(_PNG_DEPTH_BYTE + 1)[-1] == 16
-
-
-def _stated_mpp(page: tifffile.TiffPage) -> float | None:
-    pixels, units = page.tags.valueof("XResolution", (0, 1))[:2]
-    microns = 1.0 if _IMAGEJ_MICRONS.search(page.description) else _MICRONS_PER_UNIT.get(page.resolutionunit, 0.0)
-    mpp = microns * units / pixels if pixels else 0.0
-    return round(float(mpp), 6) if STATED_MPP_RANGE[0] <= mpp <= STATED_MPP_RANGE[1] else None
-
-
-def _from_samples(path: Path, samples: npt.NDArray[Any]) -> Pixels:
+def _to_rgb(path: Path, samples: npt.NDArray[Any]) -> Pixels:
     """Grey or RGB samples, with or without alpha, as (height, width) or (height, width, channels)."""
     samples = np.atleast_3d(samples)
     if samples.ndim != 3 or samples.shape[2] > 4 or not samples.size:
         raise InputError(f"{path}: an image of shape {samples.shape} is neither RGB nor grey. Export it as 8-bit RGB.")
-    has_alpha = samples.shape[2] in (2, 4)
-    colour = _to_bytes(path, samples[..., :-1] if has_alpha else samples)
-    if has_alpha:
-        alpha = _to_bytes(path, samples[..., -1:]).astype(np.uint16)
-        colour = (255 - ((255 - colour) * alpha + 127) // 255).astype(np.uint8)
-    return np.ascontiguousarray(np.broadcast_to(colour, (*colour.shape[:2], 3)))
+    colours = 1 if samples.shape[2] < 3 else 3
+    parts = [part for part in (samples[..., :colours], samples[..., colours:]) if part.size]  # alpha has its own range
+    return flatten(np.concatenate([_to_bytes(path, part) for part in parts], axis=2))
 
 
 def _to_bytes(path: Path, samples: npt.NDArray[Any]) -> Pixels:

@@ -1,7 +1,6 @@
-"""What every slide format gives: facts about its levels, and the pixels of a box in one level."""
+"""What every reader gives: the `facts` of a file, and `read(level, box)` for a box in that level's own pixels."""
 
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 import numpy.typing as npt
@@ -11,8 +10,6 @@ from fewpatch.errors import InputError
 Pixels = npt.NDArray[np.uint8]
 Box = tuple[int, int, int, int]  # x, y, width, height
 Colour = tuple[int, int, int]
-
-WHITE: Colour = (255, 255, 255)
 
 
 class UnreadableRegion(InputError):
@@ -27,19 +24,11 @@ class Facts:
     height: int
     downsamples: tuple[float, ...] = (1.0,)
     mpp_xy: tuple[float, float] | None = None
-    mpp_source: str = ""
+    mpp_source: str = "TIFF resolution tags"
     bounds: Box | None = None
-    background: Colour = WHITE
+    background: Colour = (255, 255, 255)
     fingerprint: str = ""  # of pixels that lie in other files than the one opened
     held_bytes: int = 0
-
-
-class Pyramid(Protocol):
-    facts: Facts
-
-    def read(self, level: int, box: Box) -> Pixels:
-        """A box in that level's own pixels, (height, width, 3). What was not scanned is the background colour."""
-        ...
 
 
 def paste(target: Pixels, source: Pixels, left: int, top: int) -> None:
@@ -51,6 +40,16 @@ def paste(target: Pixels, source: Pixels, left: int, top: int) -> None:
 
 
 def filled(width: int, height: int, colour: Colour) -> Pixels:
+    """A picture of one colour: (height, width, 3)."""
     pixels = np.empty((height, width, 3), np.uint8)
     pixels.reshape(height, 3 * width)[:] = np.frombuffer(bytes(colour) * width, np.uint8)  # by rows: far faster
     return pixels
+
+
+def flatten(samples: Pixels, premultiplied: bool = False) -> Pixels:
+    """Grey or RGB samples, (height, width, channels), as RGB. What an alpha channel makes transparent is white."""
+    if samples.shape[2] in (2, 4):
+        colour, alpha = samples[..., :-1], samples[..., -1:].astype(np.uint16)
+        covered = colour if premultiplied else (colour * alpha + 127) // 255
+        samples = np.minimum(covered + (255 - alpha), 255).astype(np.uint8)
+    return samples.repeat(3, axis=2) if samples.shape[2] == 1 else np.ascontiguousarray(samples)
