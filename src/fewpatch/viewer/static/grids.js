@@ -55,7 +55,7 @@ class Grid {
     for (const button of this.whenSelected) button.disabled = !patches.length;
     this.status.textContent = patches.length
       ? `${patches.length} selected. Press a class's number, or click the class.`
-      : "Click patches to select them. Shift-click takes a run.";
+      : "Click patches to select them. Shift-click selects a range.";
   }
 
   /** Label the selection, or clear it for null. */

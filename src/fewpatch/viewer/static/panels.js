@@ -95,8 +95,8 @@ export function startPanels(onClass) {
   offer($("#save"), "model", ({ path }) => [
     "Model saved", code(path), "To make heatmaps of any slides with it:", code(`fewpatch predict "${path}" SLIDES -o heatmaps`),
   ]);
-  offer($("#export"), "export", ({ labels, paths: [sheet, qupath] }) => [
-    `${counted(labels, "label")} exported`, "A sheet for “fewpatch train” or a spreadsheet:", code(sheet),
+  offer($("#export"), "export", ({ labels, paths: [table, qupath] }) => [
+    `${counted(labels, "label")} exported`, "A label table for “fewpatch train” or a spreadsheet:", code(table),
     ...(qupath ? ["A GeoJSON file for each slide, to drag into QuPath:", code(qupath)] : []),
   ]);
   $("#result button").onclick = () => $("#result").close();

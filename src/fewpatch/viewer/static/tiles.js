@@ -20,12 +20,17 @@ export class Tiles {
     Object.assign(this, { extent: slide.extent, count: slide.tiles, corners, loose: [] });
     this.columns = Math.ceil(slide.width / slide.extent);
     this.rows = Math.ceil(slide.height / slide.extent);
-    this.cells = new Int32Array(slide.tiles).fill(-1);
-    this.inCell = new Int32Array(this.columns * this.rows).fill(-1);
+    this.gridIndexOfTile = new Int32Array(slide.tiles).fill(-1);
+    this.tileAtGridIndex = new Int32Array(this.columns * this.rows).fill(-1);
     for (let tile = 0; tile < this.count; tile++) {
       const [column, row] = this.corner(tile).map((value) => value / this.extent);
-      if (column % 1 || row % 1) this.loose.push(tile);
-      else this.inCell[(this.cells[tile] = row * this.columns + column)] = tile;
+      if (column % 1 || row % 1) {
+        this.loose.push(tile);
+      } else {
+        const index = row * this.columns + column;
+        this.gridIndexOfTile[tile] = index;
+        this.tileAtGridIndex[index] = tile;
+      }
     }
     this.update(new Uint8Array(4 * this.count).fill(NONE), "classes", []);
   }
@@ -42,7 +47,8 @@ export class Tiles {
     const [column, row] = [Math.floor(x / extent), Math.floor(y / extent)];
     for (let r = Math.max(row - reach, 0); r <= Math.min(row + reach, this.rows - 1); r++) {
       for (let c = Math.max(column - reach, 0); c <= Math.min(column + reach, this.columns - 1); c++) {
-        if (this.inCell[r * this.columns + c] >= 0) found.push(this.inCell[r * this.columns + c]);
+        const tile = this.tileAtGridIndex[r * this.columns + c];
+        if (tile >= 0) found.push(tile);
       }
     }
     return reach ? found : found.slice(0, 1);
@@ -57,7 +63,8 @@ export class Tiles {
       if (this.likeliest[tile] === NONE) return undefined;
       return layer === "classes" ? colours[this.likeliest[tile]] : SHADES[this[layer][tile]];
     };
-    this.heat = this.raster(this.heatColour, (tile) => 255 - (layer === "classes") * 0.65 * this.uncertainty[tile]);
+    const fade = layer === "classes" ? 0.65 : 0;
+    this.heat = this.raster(this.heatColour, (tile) => 255 - fade * this.uncertainty[tile]);
     this.marks = this.raster((tile) => colours[this.labels[tile]], () => 230);
   }
 
@@ -65,9 +72,10 @@ export class Tiles {
     const image = new ImageData(this.columns, this.rows);
     for (let tile = 0; tile < this.count; tile++) {
       const colour = colourOf(tile);
-      if (!colour || this.cells[tile] < 0) continue;
-      image.data.set(colour, 4 * this.cells[tile]);
-      image.data[4 * this.cells[tile] + 3] = alphaOf(tile);
+      const index = this.gridIndexOfTile[tile];
+      if (!colour || index < 0) continue;
+      image.data.set(colour, 4 * index);
+      image.data[4 * index + 3] = alphaOf(tile);
     }
     const canvas = new OffscreenCanvas(this.columns, this.rows);
     canvas.getContext("2d").putImageData(image, 0, 0);
