@@ -10,8 +10,10 @@ from made_work import runs, work
 
 from fewpatch import executors
 from fewpatch.errors import FewpatchError, InputError
-from fewpatch.executors import Executor, slurm, spread
-from fewpatch.executors.outcome import ATTEMPTS
+from fewpatch.executors import Executor, describe_error, slurm, spread
+from fewpatch.executors.attempts import ATTEMPTS
+
+IMPORT_PATH = os.pathsep.join([str(Path(made_work.__file__).parent), str(Path(executors.__file__).parents[2])])
 
 posix = pytest.mark.skipif(os.name != "posix", reason="submitit's local executor needs POSIX signals")
 
@@ -61,7 +63,7 @@ def cluster(monkeypatch):
 
     local = Local()
     monkeypatch.setattr(slurm, "Cluster", lambda *_: local)
-    monkeypatch.setenv("PYTHONPATH", str(Path(made_work.__file__).parent))
+    monkeypatch.setenv("PYTHONPATH", IMPORT_PATH)
     for name in ("LOOK_S", "ASK_S", "SETTLE_S"):
         monkeypatch.setattr(slurm, name, 0.05)
     yield local
@@ -75,8 +77,9 @@ def test_one_device_runs_here_in_turn_and_pickles_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_workers_take_the_gpus_in_turn_and_divide_the_threads(tmp_path, monkeypatch):
-    monkeypatch.setattr(executors, "local_devices", lambda device: ["cuda:0", "cuda:1"])
+    monkeypatch.setattr(executors, "count_gpus", lambda: 2)
     monkeypatch.setattr("joblib.cpu_count", lambda: 12)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     each = results(tmp_path, "abcde", Executor(), "auto").values()
@@ -88,6 +91,7 @@ def test_workers_take_the_gpus_in_turn_and_divide_the_threads(tmp_path, monkeypa
     assert "OMP_NUM_THREADS" not in os.environ
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["local", pytest.param("slurm", marks=posix)])
 def test_deaths_are_retried_and_exceptions_are_not(kind, tmp_path, request, caplog):
     if kind == "slurm":
@@ -107,6 +111,7 @@ def test_deaths_are_retried_and_exceptions_are_not(kind, tmp_path, request, capl
         assert Path(str(found["deadly"]).rpartition("see ")[2].removesuffix(".")).is_file()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["local", pytest.param("slurm", marks=posix)])
 def test_ctrl_c_stops_the_workers(kind, tmp_path, request):
     if kind == "slurm":
@@ -119,13 +124,37 @@ def test_ctrl_c_stops_the_workers(kind, tmp_path, request):
     wait_for(lambda: pulse_stopped(tmp_path))
 
 
+@pytest.mark.slow
+def test_a_worker_keeps_its_work_from_one_item_to_the_next(tmp_path):
+    counts = spread(made_work.Counting(), "abc", Executor(jobs=1), "cpu", tmp_path)
+    assert [count for _, count in counts] == [1, 2, 3]
+
+
+@pytest.mark.slow
+def test_a_script_without_a_main_guard_is_told_so(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import functools; from fewpatch.executors import Executor, spread\n"
+        "large = functools.partial(print, bytes(1_000_000))\n"
+        "print(*spread(large, [1], Executor(jobs=1), 'cpu', None))",
+        encoding="utf-8",
+    )
+    said = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True, timeout=60)
+    assert "must call fewpatch under" in said.stdout
+
+
+def test_only_foreign_errors_are_described_with_their_type():
+    assert describe_error(InputError("bad item")) == "bad item"
+    assert describe_error(ValueError("bad item")) == "ValueError: bad item"
+
+
+@pytest.mark.slow
 def test_workers_end_with_a_killed_parent(tmp_path):
     code = (
         "import pathlib, sys, made_work; from fewpatch.executors import Executor, spread; here = pathlib.Path.cwd(); "
         "assert 'torch' not in sys.modules; "
         "list(spread(made_work.work, [(here, 'endless')], Executor(jobs=1), 'cpu', here))"
     )
-    environment = os.environ | {"PYTHONPATH": str(Path(made_work.__file__).parent)}
+    environment = os.environ | {"PYTHONPATH": IMPORT_PATH}
     with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path, env=environment) as parent:
         try:
             wait_for((tmp_path / "pulse").exists)

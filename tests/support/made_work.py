@@ -37,3 +37,13 @@ def work(item, device):
             file.write(b".")
         time.sleep(0.02)
     return {"name": name, "device": device, "threads": os.environ.get("OMP_NUM_THREADS"), "pid": os.getpid()}
+
+
+class Counting:
+    """Work that returns how many items this copy of it has had."""
+
+    count = 0
+
+    def __call__(self, item, device):
+        self.count += 1
+        return self.count

@@ -9,8 +9,11 @@ from typing import Literal, TypeVar
 
 from fewpatch.console import log
 from fewpatch.errors import DISK_FULL, InputError
-from fewpatch.executors.local import in_workers, local_devices
-from fewpatch.executors.slurm import in_jobs
+from fewpatch.executors.attempts import Replies, Reply, Work
+from fewpatch.executors.attempts import describe_error as describe_error
+from fewpatch.executors.local import run_in_workers
+from fewpatch.executors.slurm import run_in_jobs
+from fewpatch.gpus import count_gpus
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -20,10 +23,19 @@ MAX_JOBS = 1000  # Slurm's usual limit on an array
 
 @dataclass(frozen=True)
 class Executor:
-    """Where work runs.
+    """Where `predict`, `compare` and `embed` do their work: on this machine, or on a Slurm cluster.
 
-    `jobs` is the number of workers in all: by default one for each local GPU, or up to 64 on Slurm. `slurm` holds
-    sbatch's long options, as in {"partition": "gpu", "gpus-per-node": 1, "time": 60}.
+    Args:
+        kind: "local" or "slurm".
+        jobs: The number of workers in all, from 1 to 1,000. By default, one for each local GPU, or up to 64 on Slurm.
+        slurm: Long options of `sbatch`. `time` is in minutes.
+
+    Raises:
+        InputError: `kind` or `jobs` is out of range, or `slurm` is given for local work.
+
+    Example:
+        >>> cluster = fewpatch.Executor("slurm", jobs=32, slurm={"partition": "gpu", "time": 60})
+        >>> fewpatch.compare("plan.toml", "study", executor=cluster, device="cuda")
     """
 
     kind: Literal["local", "slurm"] = "local"
@@ -53,27 +65,29 @@ def spread(
     if not items:
         return
     if executor.kind == "slurm":
-        outcomes = in_jobs(work, items, executor.jobs, executor.slurm, device, folder)
-    elif len(devices := local_devices(device)[: len(items)]) > 1 or executor.jobs:
-        outcomes = in_workers(work, items, executor.jobs or len(devices), devices)
+        replies = run_in_jobs(work, items, executor.jobs, executor.slurm, device, folder)
     else:
-        for item in items:
-            try:
-                result: R | Exception = work(item, device)
-            except Exception as error:
-                # Or each failure would keep its pixels alive. The first frame is this one: clearing it would end it.
-                traceback.clear_frames(error.__traceback__ and error.__traceback__.tb_next)
-                result = error
-            yield item, _unless_disk_full(result)
-        return
-    with closing(outcomes):
-        for index, outcome in outcomes:
-            for message in outcome.warnings:
+        gpus = min(count_gpus(), len(items)) if device in ("auto", "cuda") else 0
+        devices = [f"cuda:{index}" for index in range(gpus)] if gpus > 1 else [device]
+        if executor.jobs or gpus > 1:
+            replies = run_in_workers(work, items, executor.jobs or gpus, devices)
+        else:
+            replies = _run_here(work, items, device)
+    with closing(replies):
+        for index, (result, warnings) in replies:
+            for message in warnings:
                 log.warning(message)
-            yield items[index], _unless_disk_full(outcome.result)
+            if isinstance(result, OSError) and result.errno in DISK_FULL:
+                raise result
+            yield items[index], result
 
 
-def _unless_disk_full(result: R | Exception) -> R | Exception:
-    if isinstance(result, OSError) and result.errno in DISK_FULL:
-        raise result
-    return result
+def _run_here(work: Work, items: Sequence[object], device: str) -> Replies:
+    for index, item in enumerate(items):
+        try:
+            result = work(item, device)
+        except Exception as error:
+            # Or each failure would keep its pixels alive. The first frame is this one: clearing it would end it.
+            traceback.clear_frames(error.__traceback__ and error.__traceback__.tb_next)
+            result = error
+        yield index, Reply(result)

@@ -13,14 +13,13 @@ import subprocess
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from fewpatch.console import log
 from fewpatch.errors import FewpatchError, InputError
-from fewpatch.executors.outcome import ATTEMPTS, Outcome, Work, attempt
+from fewpatch.executors.attempts import ATTEMPTS, Replies, Reply, Work, attempt
 from fewpatch.storage.files import digest, write_bytes
 
 DEFAULT_JOBS = 64
@@ -31,9 +30,9 @@ SETTLE_S = 20.0  # for the last file of a job that has ended to show on a networ
 ENDING_S = 300.0  # for jobs that are cancelled or finished to leave the queue
 
 _PREFIX = ".fewpatch-jobs-"
-_OURS = ("array", "error", "job_name", "output", "wait")
+_RESERVED_OPTIONS = ("array", "error", "job_name", "output", "wait")
 
-Share = dict[int, object]
+Share = dict[int, object]  # one job's items, by position
 
 
 class Cluster:
@@ -44,11 +43,13 @@ class Cluster:
             import submitit  # noqa: F401
         except ImportError:
             raise InputError("--executor slurm needs submitit. Run `pip install 'fewpatch[slurm]'`.") from None
-        if missing := [program for program in ("sbatch", "srun", "squeue", "scancel") if not shutil.which(program)]:
-            raise InputError(f"--executor slurm: {missing[0]} was not found. Run this on the cluster's login node.")
+        for program in "sbatch", "srun", "squeue", "scancel":
+            if not shutil.which(program):
+                raise InputError(f"--executor slurm: {program} was not found. Run this on the cluster's login node.")
         given = {key.lstrip("-").replace("-", "_"): value for key, value in options.items()}
-        if taken := [key for key in given if key in _OURS]:
-            raise InputError(f"The Slurm option {taken[0].replace('_', '-')} is fewpatch's to set. Leave it out.")
+        for key in given:
+            if key in _RESERVED_OPTIONS:
+                raise InputError(f"The Slurm option {key.replace('_', '-')} is fewpatch's to set. Leave it out.")
         self._options: dict[str, str | int] = {**DEFAULT_OPTIONS, **given}
         if "cpus_per_gpu" in given and "cpus_per_task" not in given:  # sbatch refuses the two together
             del self._options["cpus_per_task"]
@@ -81,7 +82,9 @@ class Cluster:
         return None if answer.returncode else set(answer.stdout.split())
 
     def cancel(self) -> None:
-        if (answer := self._call("scancel")).returncode:
+        """Cancel them all."""
+        answer = self._call("scancel")
+        if answer.returncode:
             log.warning(f"Slurm's jobs may go on ({answer.stderr.strip()}). Run `scancel --name {self._name}`.")
 
     def _call(self, *command: str) -> "subprocess.CompletedProcess[str]":
@@ -91,10 +94,10 @@ class Cluster:
         return subprocess.run([*command, *whose], env=plain, capture_output=True, encoding="utf-8", errors="replace")
 
 
-def in_jobs(
+def run_in_jobs(
     work: Work, items: Sequence[object], count: int | None, options: Mapping[str, str | int], device: str, folder: Path
-) -> Generator[tuple[int, Outcome], None, None]:
-    """Each item's position and outcome, from at most `count` jobs at a time."""
+) -> Replies:
+    """Run the items in at most `count` jobs at a time."""
     folder = folder.resolve()
     cluster = Cluster(f"fewpatch-{digest(str(folder))[:12]}", options, device)
     _clear_earlier_run(cluster, folder)
@@ -110,10 +113,13 @@ def in_jobs(
     try:
         while waiting or running:
             if waiting:
-                running.update(zip(cluster.submit(home, partial(_run, home, device), waiting), waiting, strict=True))
+                running.update(
+                    zip(cluster.submit(home, partial(_run_share, home, device), waiting), waiting, strict=True)
+                )
                 waiting = []
             time.sleep(LOOK_S)
-            if (now := time.monotonic()) - asked >= ASK_S:
+            now = time.monotonic()
+            if now - asked >= ASK_S:
                 asked, alive = now, cluster.alive()
                 if alive is None:
                     log.warning("Slurm does not answer. Waiting for it; Ctrl-C stops.")
@@ -127,41 +133,37 @@ def in_jobs(
                     yield index, pickle.loads((home / f"{index}.done").read_bytes())
                 if share and (job not in ended or now - ended[job] < SETTLE_S):
                     continue
+                yield from _count_loss(home, job, share, losses, files)
                 if share:
-                    yield from _after_loss(home, job, share, losses, files)
-                waiting += [share] if share else []
+                    log.warning(f"Slurm job {job} ended early. Its unfinished work is submitted again.")
+                    waiting.append(share)
                 del running[job]
     finally:
         if waiting or running:
             cluster.cancel()
-    _after_ending(cluster)  # submitit still writes in the folder after a job's last item
+    _wait_for_end(cluster)  # submitit still writes in the folder after a job's last item
     if max(losses.values(), default=0) < ATTEMPTS:
         shutil.rmtree(home, ignore_errors=True)
 
 
-def _after_loss(
-    home: Path, job: str, share: Share, losses: Counter[int], files: set[str]
-) -> Generator[tuple[int, Outcome], None, None]:
+def _count_loss(home: Path, job: str, share: Share, losses: Counter[int], files: set[str]) -> Replies:
     """Count the loss against the item under way, or against all if none was. Those out of attempts leave `share`."""
     for index in [index for index in share if f"{index}.begun" in files] or list(share):
         (home / f"{index}.begun").unlink(missing_ok=True)
         losses[index] += 1
         if losses[index] == ATTEMPTS:
             del share[index]
-            message = (
-                f"Its Slurm job was lost {ATTEMPTS} times. It may need more time or mem: see {home / job}_0_log.out."
-            )
-            yield index, Outcome(FewpatchError(message))
-    if share:
-        log.warning(f"Slurm job {job} ended early. Its unfinished work is submitted again.")
+            remedy = f"It may need more time or mem: see {home / job}_0_log.out."
+            yield index, Reply(FewpatchError(f"Its Slurm job was lost {ATTEMPTS} times. {remedy}"))
 
 
 def _clear_earlier_run(cluster: Cluster, folder: Path) -> None:
     """A run that was killed leaves its jobs behind, and they would write the same files as ours."""
-    if alive := cluster.alive():
+    alive = cluster.alive()
+    if alive:
         log.warning(f"{folder}: cancelling the Slurm jobs that an earlier run left.")
         cluster.cancel()
-        alive = _after_ending(cluster)
+        alive = _wait_for_end(cluster)
     if alive is None:
         raise FewpatchError("Slurm does not answer. Check that `squeue` works here, and run this again.")
     if alive:
@@ -170,15 +172,17 @@ def _clear_earlier_run(cluster: Cluster, folder: Path) -> None:
         shutil.rmtree(earlier, ignore_errors=True)
 
 
-def _after_ending(cluster: Cluster) -> set[str] | None:
+def _wait_for_end(cluster: Cluster) -> set[str] | None:
     """Wait for the jobs to leave the queue, and give those that did not in time."""
     deadline = time.monotonic() + ENDING_S
-    while (alive := cluster.alive()) and time.monotonic() < deadline:
+    while True:
+        alive = cluster.alive()
+        if not alive or time.monotonic() > deadline:
+            return alive
         time.sleep(ASK_S / 4)
-    return alive
 
 
-def _run(home: Path, device: str, share: Mapping[int, Any]) -> None:
+def _run_share(home: Path, device: str, share: Share) -> None:
     """A job's body. Slurm may itself start it again, as after a node's failure."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # submitit ignores it, so that a cancelled job would work on
     work = pickle.loads((home / "work").read_bytes())

@@ -7,16 +7,12 @@ from contextlib import contextmanager
 import torch
 
 from fewpatch.errors import FewpatchError, InputError
-
-
-def gpu_count() -> int:
-    """torch also counts a GPU whose driver is too old to use."""
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+from fewpatch.gpus import count_gpus
 
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:
     """The named device; for "auto", CUDA, else Apple's MPS, else the CPU."""
-    present = {"cuda": gpu_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    present = {"cuda": count_gpus(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     if name == "auto":
         name = next(kind for kind, count in present.items() if count)
     kind, _, index = str(name).partition(":")
