@@ -85,7 +85,7 @@ tiny.trained_model(Path())
 for seed in range(6):
     made_slides.write_slide(Path(f"slides/{seed}.tif"), made_slides.picture(cell=384, seed=seed), tile=256)
 
-# Some labels are wrong, so that the cells' scores differ and a mix-up would show.
+# Some labels are wrong, so that the runs' scores differ and a mix-up would show.
 _, sheet = tiny.write_patches(Path("patches"), per_class=24, seed=1)
 sheet.write_text(sheet.read_text("utf-8").replace("1.png,pink", "1.png,pale"), "utf-8")
 EOF

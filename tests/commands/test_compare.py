@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -15,11 +16,12 @@ from fewpatch.commands.compare import compare
 from fewpatch.errors import FewpatchError, InputError
 from fewpatch.executors import Executor
 from fewpatch.inference import features as embeddings
-from fewpatch.studies import jobs
 from fewpatch.studies import simulated_labelling as labelling
+from fewpatch.studies import tasks
+from fewpatch.studies.cautions import find_cautions
 from fewpatch.studies.layout import lay_out
 from fewpatch.studies.plan import load_plan
-from fewpatch.studies.run_files import read_result
+from fewpatch.studies.run_files import read_result, write_result
 from fewpatch.training.finetune import loop
 
 PLAN = """
@@ -66,41 +68,42 @@ def sheet(files, folder, change):
 @pytest.fixture
 def fits(monkeypatch):
     """The arguments of every call of `fit`."""
-    calls, fit = [], jobs.fit
+    calls, fit = [], tasks.fit
 
     def recorded(patches, recipe, **options):
         calls.append({"patches": patches, "recipe": recipe, **options})
         return fit(patches, recipe, **options)
 
-    monkeypatch.setattr(jobs, "fit", recorded)
+    monkeypatch.setattr(tasks, "fit", recorded)
     return calls
 
 
 def test_methods_share_folds_and_draws_that_keep_slides_apart(files):
     laid = study(files, FROZEN, TUNED, budgets=[1, 3], seeds=2)
-    assert laid.protocol == "grouped" and len(laid.cells) == 16
-    small, large = laid.cells[:8], laid.cells[8:]
+    assert laid.protocol == "grouped" and len(laid.runs) == 16
+    small, large = laid.runs[:8], laid.runs[8:]
     for frozen, tuned, larger in zip(small[::2], small[1::2], large[::2], strict=True):
         assert (frozen.labels.tolist(), frozen.test.rows.tolist()) == (tuned.labels.tolist(), tuned.test.rows.tolist())
         assert set(frozen.labels) < set(larger.labels) <= set(frozen.train.rows)
         assert np.bincount(laid.data.targets[larger.labels]).tolist() == [3, 3, 3]
         assert not set(frozen.train.patches.table["slide"]) & set(frozen.test.patches.table["slide"])
-    assert len({cell.run_seed for cell in laid.cells}) == 4
+    assert len({one.split.run_seed for one in laid.runs}) == 4
 
 
 def test_protocols_first_folds_and_the_cap(files):
     assert study(files, data=files / "train").protocol == "stratified"
-    assert len(study(files, protocol="leave-one-slide-out").cells) == 4
+    assert len(study(files, protocol="leave-one-slide-out").runs) == 4
     whole, part = study(files, folds=4), study(files, folds=4, first_folds=2)
-    assert [cell.path for cell in part.cells] == [cell.path for cell in whole.cells[:2]]
-    for capped, full in zip(study(files, folds=4, max_test=3).cells, whole.cells, strict=True):
+    assert [one.path for one in part.runs] == [one.path for one in whole.runs[:2]]
+    for capped, full in zip(study(files, folds=4, max_test=3).runs, whole.runs, strict=True):
         assert len(capped.test.rows) == 3 and set(capped.test.rows) < set(full.test.rows)
     assert study(files, budgets="auto").budgets == (1, 2, "all")
 
 
+@pytest.mark.slow
 def test_a_key_follows_content_and_not_names_or_paths(files, tmp_path):
     def keys(*methods, **changes):
-        return {cell.path.name for cell in study(files, *methods, **changes).cells}
+        return {one.path.name for one in study(files, *methods, **changes).runs}
 
     shutil.copytree(files / "train", tmp_path / "train")
     shutil.copy(files / "train.csv", tmp_path)
@@ -114,6 +117,7 @@ def test_a_key_follows_content_and_not_names_or_paths(files, tmp_path):
     assert not before & keys(FROZEN | {"init": encoder})
 
 
+@pytest.mark.slow
 def test_a_changed_plan_runs_only_what_changed_and_damage_is_mended(files, tmp_path, fits):
     first = run(files, tmp_path)
     assert (first.ran, first.failed, len(fits)) == (2, 0, 2)
@@ -128,20 +132,21 @@ def test_a_changed_plan_runs_only_what_changed_and_damage_is_mended(files, tmp_p
     assert (tmp_path / "results.csv").read_bytes() == table
 
 
-def test_a_plan_killed_in_mid_cell_resumes_to_the_same_table(files, tmp_path, monkeypatch, caplog):
+@pytest.mark.slow
+def test_a_plan_killed_in_mid_run_resumes_to_the_same_table(files, tmp_path, monkeypatch, caplog):
     method = TUNED | {"changes": {"loop": {"steps": 4, "batch": 4}}}
     run(files, tmp_path / "whole", method)
     monkeypatch.setattr(loop, "SAVE_EVERY_S", 0)
     monkeypatch.setattr(loop, "CHECK_EVERY_STEPS", 2)
     rates, learning_rate = [], loop.learning_rate
 
-    def killed_in_the_second_cell(*arguments):
+    def killed_in_the_second_run(*arguments):
         rates.append(learning_rate(*arguments))
         if len(rates) == 8:
             raise KeyboardInterrupt
         return rates[-1]
 
-    monkeypatch.setattr(loop, "learning_rate", killed_in_the_second_cell)
+    monkeypatch.setattr(loop, "learning_rate", killed_in_the_second_run)
     with pytest.raises(KeyboardInterrupt):
         run(files, tmp_path / "broken", method)
     assert run(files, tmp_path / "broken", method).ran == 1
@@ -150,50 +155,65 @@ def test_a_plan_killed_in_mid_cell_resumes_to_the_same_table(files, tmp_path, mo
         assert (tmp_path / "broken" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
 
 
-def test_two_workers_on_one_cell_do_it_once(files, tmp_path, fits):
-    cell = study(files, out=tmp_path).cells[0]
-    workers = [threading.Thread(target=cell.run, args=["cpu"]) for _ in range(2)]
+def test_two_workers_on_one_run_do_it_once(files, tmp_path, fits):
+    one = study(files, out=tmp_path).runs[0]
+    workers = [threading.Thread(target=one, args=["cpu"]) for _ in range(2)]
     for worker in workers:
         worker.start()
     for worker in workers:
         worker.join()
-    assert len(fits) == 1 and read_result(cell.path)
+    assert len(fits) == 1 and read_result(one.path)
 
 
-def test_a_cell_travels_without_pixels_and_gives_the_same_result(files):
-    cell = study(files).cells[0]
-    sent = pickle.dumps(cell)
+def test_a_run_travels_without_pixels_and_gives_the_same_result(files):
+    one = study(files).runs[0]
+    sent = pickle.dumps(one)
     assert len(sent) < 3 * tiny.SIDE**2 * 2
-    np.testing.assert_array_equal(pickle.loads(sent).compute("cpu").probabilities, cell.compute("cpu").probabilities)
+    np.testing.assert_array_equal(pickle.loads(sent).compute("cpu").probabilities, one.compute("cpu").probabilities)
 
 
+@pytest.mark.slow
 def test_pretraining_is_shared_and_the_long_start_matches_its_steps(files, tmp_path, monkeypatch):
-    outcomes, fit_encoder = [], jobs.fit_encoder
+    outcomes, fit_encoder = [], tasks.fit_encoder
 
     def recorded(*arguments, **options):
         outcomes.append((fitted := fit_encoder(*arguments, **options)).outcome)
         return fitted
 
-    monkeypatch.setattr(jobs, "fit_encoder", recorded)
+    monkeypatch.setattr(tasks, "fit_encoder", recorded)
     weak = {"pretrain": {"objective": "proxynca"}}
     methods = TUNED | weak, FROZEN | weak, TUNED | {"name": "long", "steps_as": "tuned"}
     planned = run(files, tmp_path / "out", *methods, first_folds=1, dry_run=True)
-    assert "3 cells of 3 and 1 pre-training" in planned.summary() and planned.seconds > 0
+    assert "3 runs of 3 and 1 pre-training" in planned.summary() and planned.seconds is None
     assert not (tmp_path / "out").exists()
     tuned, frozen, long = run(files, tmp_path / "out", *methods, first_folds=1).results["steps"]
     assert len(outcomes) == 1 and (tuned, frozen, long) == (4, 0, outcomes[0].steps + 4)
+    page = " ".join((tmp_path / "out" / "report.html").read_text(encoding="utf-8").split())
+    assert f"after {outcomes[0].steps} steps of proxynca on 6 weak images" in page and "loop.epochs = 2." in page
     assert run(files, tmp_path / "out", *methods, first_folds=1, dry_run=True).cells["done"].all()
 
 
-def test_a_failed_cell_does_not_stop_the_others(files, tmp_path, monkeypatch):
+def test_a_dry_run_is_timed_by_the_stored_runs_of_the_nearest_budget(files, tmp_path):
+    planned = run(files, tmp_path, dry_run=True)
+    assert planned.seconds is None and "For an estimate of the time" in planned.summary()
+    run(files, tmp_path, budgets=[1, 4], first_folds=1)
+    for stored, seconds in zip(study(files, out=tmp_path, budgets=[1, 4], first_folds=1).runs, [10, 100], strict=True):
+        write_result(stored.path, replace(read_result(stored.path), seconds=seconds))
+    planned = run(files, tmp_path, budgets=[1, 3, 4], dry_run=True)
+    assert planned.seconds == 10 + 2 * 100 + 100 and "4 runs of 6, in roughly 5 minutes" in planned.summary()
+    assert run(files, tmp_path, FROZEN, TUNED, budgets=[1, 4], dry_run=True).seconds is None
+    assert run(files, tmp_path, budgets=[1], first_folds=1, dry_run=True).seconds == 0
+
+
+def test_a_failed_run_does_not_stop_the_others(files, tmp_path, monkeypatch):
     def broken(*arguments, **options):
         raise RuntimeError("no <luck>")
 
-    monkeypatch.setattr(jobs, "fit_encoder", broken)
+    monkeypatch.setattr(tasks, "fit_encoder", broken)
     done = run(files, tmp_path, TUNED | {"pretrain": {}}, FROZEN)
     assert (done.failed, set(done.results["method"])) == (2, {"frozen"})
     assert "no &lt;luck&gt;" in (tmp_path / "report.html").read_text(encoding="utf-8")
-    with pytest.raises(FewpatchError, match=r"Every cell failed.*no <luck>"):
+    with pytest.raises(FewpatchError, match=r"Every run failed.*no <luck>"):
         run(files, tmp_path, TUNED | {"pretrain": {}})
     assert not (tmp_path / "results.csv").exists()
 
@@ -222,15 +242,15 @@ def test_a_pool_has_no_labels_and_no_test_pixels_and_a_leak_is_named(files, tmp_
     assert set(pool["key"]) == set(laid.data.table["key"]) - used and set(pool["label"]) == {""}
     assert len(call["validation"]) == 12
     assert "shares the slide of 6 test patches (case-0-1) and the pixels of 6" in done.summary()
-    assert not study(files, test=files / "test.csv").cautions
+    assert not list(find_cautions(study(files, test=files / "test.csv")))
 
 
 def test_suggestions_never_depend_on_labels_not_yet_picked(files):
     pool, recipe = study(files).data, tiny.recipe(head={"views": 0})
-    picked = labelling.suggested(pool, 9, 3, recipe, 0, "cpu")
+    picked = labelling.Suggestions(9, 3, recipe).pick(pool, 0, "cpu")
     assert len(picked) == 9 and len(set(pool.targets[picked])) == 3
     others = pool.relabel(np.where(np.isin(np.arange(len(pool)), picked), pool.table["label"], "another"))
-    np.testing.assert_array_equal(labelling.suggested(others, 9, 3, recipe, 0, "cpu"), picked)
+    np.testing.assert_array_equal(labelling.Suggestions(9, 3, recipe).pick(others, 0, "cpu"), picked)
 
 
 def test_every_way_of_labelling_gets_the_same_total(files, tmp_path):
@@ -257,7 +277,7 @@ def test_users_text_stays_text(files, tmp_path):
     assert "\n'=<b>" in csv
 
 
-def test_a_newer_cell_is_refused_by_name(tmp_path):
+def test_a_newer_run_is_refused_by_name(tmp_path):
     header = {"fewpatch": json.dumps({"format": "cell", "version": 2})}
     safetensors.numpy.save_file({"x": np.zeros(1)}, tmp_path / "cell.safetensors", header)
     with pytest.raises(InputError, match="cell format 2 is newer"):
@@ -282,6 +302,7 @@ def test_faults_are_found_before_any_training(files, tmp_path, fits, method, cha
     assert not fits
 
 
+@pytest.mark.slow
 def test_workers_give_the_table_of_a_serial_run(files, tmp_path):
     run(files, tmp_path / "serial", TUNED)
     assert run(files, tmp_path / "spread", TUNED, executor=Executor(jobs=2)).ran == 2

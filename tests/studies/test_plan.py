@@ -80,9 +80,9 @@ def test_an_unknown_plan_lists_the_built_in_ones():
 @pytest.mark.parametrize("name", [name for name in plan_names() if name.startswith("paper")])
 def test_a_papers_plan_covers_its_published_table(name):
     plan = load_plan(name, {"data": "d", "weak": "w", "test": None if name == "paper-crc" else "t"})
-    cells = {(method.name, budget) for method in plan.methods for budget in plan.budgets}
+    planned = {(method.name, budget) for method in plan.methods for budget in plan.budgets}
     published = {(one.method, one.budget) for one in load_published(plan.published).figures if one.sd}
-    assert published == {cell for cell in cells if cell[0] != "Random, long"}
+    assert published == {(name, budget) for name, budget in planned if name != "Random, long"}
     for method in plan.methods:
         assert load_recipe(method.recipe_for_all or method.recipe).encoder.backbone.startswith("resnet34")
 

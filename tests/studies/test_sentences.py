@@ -10,14 +10,14 @@ from fewpatch.evaluation.metrics import calibration_interval
 from fewpatch.evaluation.significance import Sample, holm, paired, welch
 from fewpatch.studies.plan import Plan
 from fewpatch.studies.report import scores as results
-from fewpatch.studies.report.sentences import more_labels
+from fewpatch.studies.report.sentences import judge_more_labels
 
 NOISE = np.random.default_rng(0).normal(0, 1, (4, 10))
 
 
 @pytest.fixture
 def summarised(monkeypatch):
-    monkeypatch.setattr(results, "_pooled", lambda finished: {})
+    monkeypatch.setattr(results, "_pool_scores", lambda finished: {})
 
     def summarise(accuracies, **statistics):
         rows = [
@@ -26,11 +26,11 @@ def summarised(monkeypatch):
             for fold, score in enumerate(scores)
             if not np.isnan(score)
         ]
-        cells = pd.DataFrame(rows).assign(labels=lambda table: 2 * table["labels_per_class"])
-        plan = Plan(data="d", methods=[{"name": name} for name in cells["method"].unique()], statistics=statistics)
-        splits, budgets = [SimpleNamespace(test_to_train=1 / 9)], cells["labels_per_class"].unique()
-        study = SimpleNamespace(plan=plan, budgets=budgets, splits=splits, by_slide=False)
-        return study, cells, results.summary_table(study, rows, cells)
+        runs = pd.DataFrame(rows).assign(labels=lambda table: 2 * table["labels_per_class"])
+        plan = Plan(data="d", methods=[{"name": name} for name in runs["method"].unique()], statistics=statistics)
+        splits, budgets = [SimpleNamespace(test_to_train=1 / 9)], runs["labels_per_class"].unique()
+        study = SimpleNamespace(plan=plan, budgets=budgets, splits=splits, by_slide=False, metric_name="accuracy")
+        return study, runs, results.summarise_runs(study, rows, runs)
 
     return summarise
 
@@ -66,14 +66,14 @@ def test_a_missing_run_breaks_only_its_own_pair(summarised):
 )
 def test_the_answer_follows_the_last_step_of_the_curve(summarised, gain, noise, verdict):
     before = 0.8 + 0.02 * NOISE[0]
-    answer = more_labels(
+    answer = judge_more_labels(
         *summarised({("a", 5): before - 0.2, ("a", 10): before, ("a", 20): before + gain + noise * NOISE[1]})
     )
     assert answer.startswith(verdict) and "from 20 to 40 labels" in answer
 
 
 def test_one_budget_answers_nothing(summarised):
-    assert more_labels(*summarised({("a", 5): 0.8 + 0.01 * NOISE[0]})) is None
+    assert judge_more_labels(*summarised({("a", 5): 0.8 + 0.01 * NOISE[0]})) is None
 
 
 def test_the_calibration_interval_is_wider_over_slides_that_differ():

@@ -136,11 +136,13 @@ def compare(
     out: o.OutFolder,
     data: Annotated[Path | None, Option(metavar="DATA", help="The labelled data, instead of the plan's.")] = None,
     weak: Annotated[Path | None, Option(metavar="DATA", help="The data to pre-train on.")] = None,
-    validation: Annotated[Path | None, Option(metavar="DATA", help="Of a fixed split.")] = None,
-    test: Annotated[Path | None, Option(metavar="DATA", help="Of a fixed split.")] = None,
+    validation: Annotated[Path | None, Option(metavar="DATA", help="Validation data for a fixed split.")] = None,
+    test: Annotated[Path | None, Option(metavar="DATA", help="Test data, for a fixed split.")] = None,
     mpp: o.Mpp = None,
     changes: o.Changes = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="List the cells and estimate the time.")] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="List the runs, and estimate the time from any that are done.")
+    ] = False,
     executor: o.ExecutorKind = "local",
     jobs: o.Jobs = None,
     slurm: o.Slurm = None,

@@ -13,16 +13,15 @@ from fewpatch.executors import Executor
 from fewpatch.inference.devices import pick_device
 from fewpatch.reports import chart, write_report
 from fewpatch.storage.files import PathLike, output_folder, write_csv, write_text
-from fewpatch.studies.forecast import forecast_s
+from fewpatch.studies.cautions import find_cautions
 from fewpatch.studies.layout import Study, lay_out
 from fewpatch.studies.plan import load_plan
 from fewpatch.studies.report import sentences
-from fewpatch.studies.report.curves import draw
+from fewpatch.studies.report.curves import draw_chart
 from fewpatch.studies.report.published import Published, load_published
-from fewpatch.studies.report.scores import CELL, cell_table, summary_table, timing_table
-from fewpatch.studies.report.tables import Table, markdown_text, tables_of
-from fewpatch.studies.run_files import read_result
-from fewpatch.studies.schedule import run_all, still_to_do
+from fewpatch.studies.report.scores import score_runs, summarise_runs
+from fewpatch.studies.report.tables import Table, escape_markdown, make_tables, name_rows
+from fewpatch.studies.schedule import estimate_seconds, find_waiting, run_all
 
 FILES = ("results.csv", "summary.csv", "timings.csv", "tables.md", "tables.tex", "report.html")
 FOLDERS = ("cells", "encoders")
@@ -30,48 +29,50 @@ FOLDERS = ("cells", "encoders")
 
 @dataclass(frozen=True, eq=False)
 class Compared:
-    """`results` has a row for each cell, and `scores` one for each method and budget. `ran` counts new cells."""
+    """What `compare` found. Scores are shares from 0 to 1."""
 
-    folder: Path
-    results: pd.DataFrame
-    scores: pd.DataFrame
-    answer: str | None
-    cautions: list[str]
-    ran: int
-    failed: int
-    tables: list[Table] = field(repr=False)
+    folder: Path  #: where the files are
+    results: pd.DataFrame  #: a row for each finished run
+    scores: pd.DataFrame  #: a row for each method and budget
+    answer: str | None  #: whether more labels will help, where the plan asks that
+    cautions: list[str]  #: why the scores may mislead
+    ran: int  #: runs that this call finished
+    failed: int  #: runs without a result
+    tables: list[Table] = field(repr=False)  #: those of the report
 
     def summary(self) -> str:
-        counts = f"{counted(len(self.results), 'cell')} finished, {self.ran:,} of them in this run."
+        """The text that the command prints."""
+        counts = f"{counted(len(self.results), 'run')} finished, {self.ran:,} of them just now."
         if self.failed:
-            counts += f" {self.failed:,} failed: run the same command to try those again."
+            counts += f" {self.failed:,} failed: give the same command to try those again."
         table, report = self.tables[0], f"Open {self.folder / 'report.html'}"
-        return "\n".join(filter(None, [table.title, table.plain(), self.answer, *self.cautions, counts, report]))
+        return "\n".join(filter(None, [table.title, table.to_text(), self.answer, *self.cautions, counts, report]))
 
 
 @dataclass(frozen=True, eq=False)
 class Planned:
-    """What a dry run gives. `cells` has a row for each cell, with `done`. `seconds` is for one worker."""
+    """What a dry run of `compare` found."""
 
-    design: str
-    cells: pd.DataFrame
-    pretrainings: int
-    seconds: float
+    design: str  #: the data, the split and any cautions, in words
+    cells: pd.DataFrame  #: a row for each run, with its `labels` and whether it is `done`
+    pretrainings: int  #: encoders still to train
+    seconds: float | None  #: for one worker to do the runs left; None until each of their methods has a stored run
     failed: int = 0
 
     def summary(self) -> str:
-        rows = []
-        for (method, budget), cells in self.cells.groupby(CELL[:2], sort=False):
-            done = int(cells["done"].sum())
-            rows.append([str(budget), method, f"{cells['labels'].mean():,.0f}", str(done), str(len(cells) - done)])
-        table = Table("", ["Labels a class", "Method", "Labels in all", "Done", "To do"], rows, "")
-        left = f"To do: {counted(int((~self.cells['done']).sum()), 'cell')} of {len(self.cells):,}"
+        """The text that the command prints."""
+        runs = self.cells.assign(left=~self.cells["done"]).groupby(["method", "labels_per_class"], sort=False)
+        counts = runs.agg({"labels": "mean", "done": "sum", "left": "sum"}).reset_index()
+        grid = name_rows(counts)
+        grid[["Labels in all", "Done", "To do"]] = counts[["labels", "done", "left"]].map("{:,.0f}".format)
+        left = f"To do: {counted(counts['left'].sum(), 'run')} of {len(self.cells):,}"
         if self.pretrainings:
             left += f" and {counted(self.pretrainings, 'pre-training')}"
-        time = (
-            f", in roughly {_duration(self.seconds)} for one worker here, with an empty cache" if self.seconds else ""
-        )
-        return f"{self.design}\n{table.plain()}\n{left}{time}."
+        if self.seconds is None:
+            left += ".\nFor an estimate of the time, first finish a run of each method, as with --set first_folds=1"
+        elif self.seconds:
+            left += f", in roughly {_format_duration(self.seconds)} for one worker, going by the runs that are done"
+        return f"{self.design}\n{Table('', grid, '').to_text()}\n{left}."
 
 
 def compare(
@@ -88,11 +89,28 @@ def compare(
     device: str = "auto",
     changes: Mapping[str, Any] | None = None,
 ) -> Compared | Planned:
-    """Run methods × label budgets × folds or seeds, and write their scores, tables and report to the folder `out`.
+    """Train and test several methods at several label budgets, and write their scores, tables and report.
 
-    `plan` is a TOML file or a built-in plan's name. The paths and `mpp` replace the plan's own, and `changes` any of
-    its keys, as in {"first_folds": 3, "changes.loop.steps": 50}. Only cells that `out` lacks are run.
-    A dry run writes nothing there.
+    A run is one method at one budget on one fold. Runs that `out` already holds are not done again.
+
+    Args:
+        plan: A TOML file, or the name of a built-in plan such as "more-labels".
+        out: The output folder.
+        data, weak, validation, test: Labelled, pre-training, validation and test data, in place of the plan's.
+        mpp: The resolution, in µm/px, of files that state none.
+        dry_run: Only list the runs and estimate their time. Nothing is written to `out`.
+        executor, device: Where the runs are done: which workers, and "auto", "cpu", "cuda" or "mps".
+        changes: Any keys of the plan, as in {"first_folds": 3, "changes.loop.steps": 50}.
+
+    Returns:
+        The scores, with a count of any runs that failed; or, for a dry run, what is left to do.
+
+    Raises:
+        InputError: The plan or its data cannot be used. This is found before any training.
+        FewpatchError: Every run failed.
+
+    Example:
+        >>> print(fewpatch.compare("more-labels", "curve", data="labels.csv").answer)
     """
     given = {"data": data, "weak": weak, "validation": validation, "test": test, "mpp": mpp}
     chosen = load_plan(plan, {**(changes or {}), **{key: value for key, value in given.items() if value is not None}})
@@ -102,70 +120,69 @@ def compare(
     if executor.kind == "local":
         pick_device(device)
     if dry_run:
-        return _planned(lay_out(chosen, Path(out).absolute()), device)
+        return _list_runs(lay_out(chosen, Path(out).absolute()))
     with output_folder(out, "compare", (*FILES, *FOLDERS)) as folder:
         study = lay_out(chosen, folder.absolute())
-        pretrainings, cells = still_to_do(study)
+        pretrainings, runs = find_waiting(study)
+        cautions = list(find_cautions(study))
         for name in FILES:  # so that a killed run never leaves another plan's results to be taken for its own
             (folder / name).unlink(missing_ok=True)
         for name in FOLDERS:
             for leftover in (folder / name).rglob(".partial-*"):
                 leftover.unlink(missing_ok=True)
-        for caution in study.cautions:  # now, while the user can still stop
+        for caution in cautions:  # now, while the user can still stop
             log.warning(caution)
-        log.info("%s %s of %s to do.", sentences.design(study), f"{len(cells):,}", counted(len(study.cells), "cell"))
-        failures = run_all(pretrainings, cells, executor, device, folder.absolute())
-        return _reported(study, folder, published, failures, {cell.path for cell in cells})
+        log.info(f"{sentences.describe_design(study)} {len(runs):,} of {counted(len(study.runs), 'run')} to do.")
+        failures = run_all(pretrainings, runs, executor, device, folder.absolute())
+        return _write_results(study, folder, published, cautions, failures, {run.path for run in runs})
 
 
-def _planned(study: Study, device: str) -> Planned:
-    pretrainings, cells = still_to_do(study)
-    waiting = {cell.path for cell in cells}
-    rows = [(c.method, c.budget, c.seed, c.fold, c.label_count, c.path not in waiting) for c in study.cells]
-    seconds = forecast_s(pretrainings, cells, study.pretrainings, pick_device(device))
-    about = "\n".join([sentences.design(study), *study.cautions])
-    return Planned(about, pd.DataFrame(rows, columns=[*CELL, "labels", "done"]), len(pretrainings), seconds)
+def _list_runs(study: Study) -> Planned:
+    pretrainings, runs = find_waiting(study)
+    waiting = {run.path for run in runs}
+    rows = [run.to_row() | {"labels": len(run.labels), "done": run.path not in waiting} for run in study.runs]
+    design = "\n".join([sentences.describe_design(study), *find_cautions(study)])
+    return Planned(design, pd.DataFrame(rows), len(pretrainings), estimate_seconds(study, runs))
 
 
-def _reported(
-    study: Study, folder: Path, published: Published | None, failures: dict[Path, str], tried: set[Path]
+def _write_results(
+    study: Study, folder: Path, published: Published | None, cautions: list[str], why: dict[Path, str], tried: set[Path]
 ) -> Compared:
-    stored = [(cell, read_result(cell.path)) for cell in study.cells]
-    finished = [(cell, result) for cell, result in stored if result]
-    failed = [(str(cell), failures.get(cell.path, "Its result is missing.")) for cell, result in stored if not result]
+    finished = study.read_finished()
+    stored = {run.path for run, _ in finished}
+    failed = {str(run): why.get(run.path, "Its result is missing.") for run in study.runs if run.path not in stored}
     if not finished:
-        raise FewpatchError(f"Every cell failed. The first was {failed[0][0]}: {failed[0][1]}")
-    results = cell_table(finished)
-    write_csv(folder / "results.csv", results)
-    write_csv(folder / "timings.csv", timing_table(finished))
-    scores = summary_table(study, finished, results)
-    write_csv(folder / "summary.csv", scores.drop(columns=["score", "score_low", "score_high"]))
-    tables, answer = tables_of(study, scores, published), sentences.more_labels(study, results, scores)
-    title, design, cautions = study.plan.title, sentences.design(study), study.cautions
+        raise FewpatchError(f"Every run failed. The first was {study.runs[0]}: {failed[str(study.runs[0])]}")
     if failed:
-        cautions = [f"{counted(len(failed), 'cell')} of {len(stored):,} failed, so some runs are missing.", *cautions]
-    opening = [f"# {markdown_text(title)}\n", *(f"{markdown_text(text)}\n" for text in (design, *cautions))]
-    write_text(folder / "tables.md", "\n".join([*opening, *(table.markdown() for table in tables)]))
-    write_text(folder / "tables.tex", "\n".join(["% Needs \\usepackage{booktabs}", *(t.latex() for t in tables)]))
+        cautions = [f"{counted(len(failed), 'run')} of {len(study.runs):,} failed, so the scores lack some.", *cautions]
+    results = score_runs(finished)
+    write_csv(folder / "results.csv", results)
+    write_csv(folder / "timings.csv", pd.DataFrame(run.to_row() | {"seconds": one.seconds} for run, one in finished))
+    scores = summarise_runs(study, finished, results)
+    write_csv(folder / "summary.csv", scores.drop(columns=["score", "score_low", "score_high"]))
+    tables, answer = make_tables(study, scores, published), sentences.judge_more_labels(study, results, scores)
+    title, design = study.plan.title, sentences.describe_design(study)
+    opening = [f"{escape_markdown(text)}\n" for text in (title, design, *cautions)]
+    write_text(folder / "tables.md", "# " + "\n".join([*opening, *map(Table.to_markdown, tables)]))
+    write_text(folder / "tables.tex", "\n".join(["% Needs \\usepackage{booktabs}", *map(Table.to_latex, tables)]))
     write_report(
         folder / "report.html",
         "compare.html",
         title=title,
+        study=study,
         design=design,
         notice=answer,
         cautions=cautions,
-        chart=chart(draw(study, scores, published)),
-        by_slide=study.by_slide,
+        chart=chart(draw_chart(study, scores, published)),
         published=published,
         tables=tables,
-        methods=sentences.methods(study),
         failed=failed,
     )
-    ran = sum(cell.path in tried for cell, _ in finished)
+    ran = sum(run.path in tried for run, _ in finished)
     return Compared(folder, results, scores, answer, cautions, ran, len(failed), tables)
 
 
-def _duration(seconds: float) -> str:
+def _format_duration(seconds: float) -> str:
     for unit, size in ("day", 86400), ("hour", 3600), ("minute", 60):
         if seconds >= 2 * size:
             return counted(round(seconds / size), unit)

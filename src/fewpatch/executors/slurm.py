@@ -175,11 +175,9 @@ def _clear_earlier_run(cluster: Cluster, folder: Path) -> None:
 def _wait_for_end(cluster: Cluster) -> set[str] | None:
     """Wait for the jobs to leave the queue, and give those that did not in time."""
     deadline = time.monotonic() + ENDING_S
-    while True:
-        alive = cluster.alive()
-        if not alive or time.monotonic() > deadline:
-            return alive
+    while cluster.alive() and time.monotonic() < deadline:
         time.sleep(ASK_S / 4)
+    return cluster.alive()
 
 
 def _run_share(home: Path, device: str, share: Share) -> None:

@@ -1,63 +1,52 @@
 """Reasons why a study's scores may be higher or lower than a user would get on new slides."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from fewpatch.console import listed
 from fewpatch.model.leakage_record import LeakageRecord, Role
 from fewpatch.model.model import load_model
 from fewpatch.patches.patchset import PatchSet
-from fewpatch.studies.jobs import Cell, Pretrain
-from fewpatch.studies.plan import Protocol
+from fewpatch.studies.layout import Study
 
 
-def cautions_of(protocol: Protocol, cells: list[Cell], pretrainings: list[Pretrain]) -> list[str]:
-    first = cells[0]
-    data = first.train.source.patches
-    test = first.test.patches if protocol == "fixed" else data.labelled()
-    cautions = []
-    if protocol == "stratified":
+def find_cautions(study: Study) -> Iterator[str]:
+    """A sentence for each leak into the test patches, and for classes that folds hold too few labels of."""
+    first = study.runs[0]
+    test = first.test.patches if study.protocol == "fixed" else study.data.labelled()
+    if study.protocol == "stratified":
         reason = "The folds ignore slides" if test.group_by else "No slide or patient ids are known"
-        cautions.append(f"{reason}, so one slide may be on both sides of a fold: expect less on new slides.")
-    if protocol == "fixed":
-        cautions += _shared("The training data", LeakageRecord().including(first.train.patches, "labelled"), test)
-        if first.validation:
-            cautions += _shared(
-                "The validation data", LeakageRecord().including(first.validation.patches, "labelled"), test
-            )
+        yield f"{reason}, so one slide may be on both sides of a fold: expect less on new slides."
+    if study.protocol == "fixed":
+        for name, subset in ("The training data", first.train), ("The validation data", first.validation):
+            if subset:
+                yield from _describe_leak(name, LeakageRecord().including(subset.patches, "labelled"), test)
         if not (test.group_by and first.train.patches.group_by):
-            cautions.append("Slide ids are missing, so whether training and test data share slides was not checked.")
-    for weak in {job.weak.path: job.weak for job in pretrainings}.values():
-        cautions += _shared("The weak data", LeakageRecord().including(weak.patches, "labelled"), test)
-    for path in sorted(
-        {cell.recipe.init_file for cell in cells if cell.recipe.init_file} - {j.path for j in pretrainings}
-    ):
-        seen = load_model(path, allow_encoder=True).seen
-        what = f"The data that trained {path.name}"
-        cautions += _shared(what, seen, test) or _shared(what, seen, test, "unlabelled")
-    return cautions + _short_classes(cells, data)
+            yield "Slide ids are missing, so whether training and test data share slides was not checked."
+    for weak in {task.weak.path: task.weak for task in study.pretrainings}.values():
+        yield from _describe_leak("The weak data", LeakageRecord().including(weak.patches, "labelled"), test)
+    encoders = {run.recipe.init_file for run in study.runs if run.recipe.init_file}
+    for path in sorted(encoders - {task.path for task in study.pretrainings}):
+        name, seen = f"The data that trained {path.name}", load_model(path, allow_encoder=True).seen
+        yield from _describe_leak(name, seen, test) or _describe_leak(name, seen, test, "unlabelled")
+
+    classes = np.array(study.data.classes)
+    fewest = np.min([split.count_labels(study.data) for split in study.splits], axis=0)
+    if not fewest.all():
+        absent = listed(classes[fewest == 0])
+        yield f"Some training folds have no label of {absent}, whose test patches then count as wrong."
+    most = max((budget for budget in study.budgets if budget != "all"), default=1)
+    short = [f"{name} ({count})" for name, count in zip(classes, fewest, strict=True) if 0 < count < most]
+    if short:
+        yield f"Some training folds have fewer than {most:,} labels of {listed(short)}, and use what there is."
 
 
-def _shared(what: str, seen: LeakageRecord, test: PatchSet, role: Role = "labelled") -> list[str]:
+def _describe_leak(name: str, seen: LeakageRecord, test: PatchSet, role: Role = "labelled") -> list[str]:
     overlap, parts = seen.overlap(test.table, role), []
     for column, shown in ("patient", "patient"), ("slide", "slide"), ("pixels", "id"):
-        if (found := overlap[column].to_numpy()).any():
+        found = overlap[column].to_numpy()
+        if found.any():
             names = listed(test.table[shown][found].unique(), 3)
             parts.append(f"the {column} of {found.sum():,} test patches ({names})")
-    return [f"{what} shares {' and '.join(parts)}, so the scores are optimistic."] if parts else []
-
-
-def _short_classes(cells: list[Cell], data: PatchSet) -> list[str]:
-    """Folds by slide may hold few labels of a class, or none."""
-    most = max((cell.budget for cell in cells if cell.budget != "all"), default=1)
-    folds = {(cell.seed, cell.fold): cell.train.rows for cell in cells}
-    fewest = np.min([np.bincount(data.targets[rows], minlength=len(data.classes)) for rows in folds.values()], axis=0)
-    cautions = []
-    if absent := [name for name, count in zip(data.classes, fewest, strict=True) if not count]:
-        cautions.append(
-            f"Some training folds have no label of {listed(absent)}, whose test patches then count as wrong."
-        )
-    if short := [f"{name} ({count})" for name, count in zip(data.classes, fewest, strict=True) if 0 < count < most]:
-        cautions.append(
-            f"Some training folds have fewer than {most:,} labels of {listed(short)}, and use what there is."
-        )
-    return cautions
+    return [f"{name} shares {' and '.join(parts)}, so the scores are optimistic."] if parts else []

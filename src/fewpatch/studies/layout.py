@@ -1,4 +1,4 @@
-"""Study: a plan laid out as cells on its data. All that can be checked before long work is checked here."""
+"""A plan laid out as runs on its data. All that can be checked before long work is checked here."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -7,30 +7,34 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fewpatch import __version__
 from fewpatch.errors import InputError
 from fewpatch.model.model import load_model
-from fewpatch.patches.patchset import UNLABELLED, PatchSet, Rows
+from fewpatch.patches.patchset import PatchSet, Rows
 from fewpatch.retrieval.active_learning import MAX_PICKS
 from fewpatch.settings import merged
 from fewpatch.storage.files import digest
-from fewpatch.studies.cautions import cautions_of
-from fewpatch.studies.jobs import Cell, Pretrain, Suggestions
+from fewpatch.studies import protocols
 from fewpatch.studies.plan import Budget, Method, Plan, Protocol
-from fewpatch.studies.protocols import Split, budgets_of, drawn_blind, drawn_by_class, protocol_of, splits_of
-from fewpatch.studies.shared_data import Part, Source, open_source
+from fewpatch.studies.protocols import Split, find_labelled
+from fewpatch.studies.run_files import RunResult, read_result
+from fewpatch.studies.shared_data import SharedData, Subset, open_shared
+from fewpatch.studies.simulated_labelling import Suggestions
+from fewpatch.studies.tasks import Pretraining, Run
 from fewpatch.training.options import resolve_recipe
 from fewpatch.training.recipe import Loop, Recipe, load_recipe
 from fewpatch.training.weak_labels import assign_weak_labels
 
-MAX_CELLS = 100_000
+MAX_RUNS = 100_000
+
+Finished = list[tuple[Run, RunResult]]
+_Opener = Callable[..., SharedData]
+_Sides = tuple[SharedData, SharedData | None, SharedData | None]
 
 
 @dataclass(frozen=True, eq=False)
 class Study:
-    """`cells` run from the smallest budget up, fold by fold. `cautions` say why the scores may mislead."""
+    """A plan with its data, splits and tasks. `runs` go from the smallest budget up, fold by fold."""
 
     plan: Plan
     protocol: Protocol
@@ -38,220 +42,176 @@ class Study:
     test: PatchSet | None
     budgets: tuple[Budget, ...]
     splits: list[Split]
-    pretrainings: list[Pretrain]
-    cells: list[Cell]
-    cautions: list[str]
+    pretrainings: list[Pretraining]
+    runs: list[Run]
 
     @property
     def by_slide(self) -> bool:
+        """Whether each test fold is whole slides."""
         return self.protocol in ("grouped", "leave-one-slide-out")
 
+    @property
+    def metric_name(self) -> str:
+        """The plan's metric, in words."""
+        return self.plan.statistics.metric.replace("_", " ")
+
+    def read_finished(self) -> Finished:
+        """The runs that have a stored result, each with it."""
+        stored = [(run, read_result(run.path)) for run in self.runs]
+        return [(run, result) for run, result in stored if result]
+
 
 @dataclass(frozen=True, eq=False)
-class _Sides:
-    data: Source
-    validation: Source | None
-    test: Source | None
-
-
-@dataclass(frozen=True, eq=False)
-class _Arm:
-    """What a method's cells share. `start` stands for its first weights in a key; the last two serve `steps_as`."""
+class _Setup:
+    """What a method's runs share."""
 
     method: Method
     recipe: Recipe
-    start: str
-    sides: _Sides
-    picker: Recipe | None
-    matched_loop: Loop | None
-    steps_before: int
-
-
-class _Keys:
-    """Digests of parts. Each is taken once, though every method and budget asks for the same fold's."""
-
-    def __init__(self) -> None:
-        self.known: dict[tuple[Source, str], str] = {}
-
-    def of(self, part: Part | None) -> str | None:
-        if part is None:
-            return None
-        if (which := (part.source, digest(part.rows.tobytes()))) not in self.known:
-            self.known[which] = part.patches.key
-        return self.known[which]
+    weights_key: str
+    picker: Recipe | None  # whose features suggest labels
+    matched_loop: Loop | None  # of the method that `steps_as` names
+    matched_pretraining_steps: int
+    data: SharedData
+    validation: SharedData | None
+    test: SharedData | None
 
 
 def lay_out(plan: Plan, folder: Path) -> Study:
-    """Read the data, and name each piece of work in `folder` by its inputs. Nothing is written."""
-    matched = [plan.method(method.steps_as) for method in plan.chosen if method.steps_as]
-    methods = {method.name: method for method in (*plan.chosen, *matched)}
-    recipes = {
-        (name, whole): _recipe(plan, method, (whole and method.recipe_for_all) or method.recipe)
-        for name, method in methods.items()
-        for whole in (False, True)
+    """Read the data, and name each task's file in `folder` by its inputs. Nothing is written."""
+    open_once = cache(open_shared)
+    names = [method.name for method in plan.chosen]
+    matched = [method.steps_as for method in plan.chosen if method.steps_as]
+    pretrained = [method for method in plan.methods if method.pretrain and method.name in names + matched]
+    pretrainings = {method.name: _plan_pretraining(plan, method, folder, open_once) for method in pretrained}
+    setups = {
+        (method.name, all_labels): _set_up(plan, method, all_labels, pretrainings, open_once)
+        for method, all_labels in product(plan.chosen, (False, True))
     }
-    weak_recipes = {name: _weak_recipe(plan, method) for name, method in methods.items() if method.pretrain}
-    for (name, whole), recipe in recipes.items():
-        if (other := methods[name].steps_as) and not (recipe.loop and recipes[other, whole].loop):
-            raise InputError(f"method {name!r}: `steps_as` needs two recipes that take steps. Leave it out.")
-
-    opened = cache(open_source)
-    chosen = [(method.name, whole) for method in plan.chosen for whole in (False, True)]
-    sides = {which: _sides(plan, recipes[which], opened) for which in chosen}
-    first = _agreed(sides)
+    first = setups[names[0], False]
+    for setup in setups.values():
+        _check_same_rows(first, setup)
     data, test = first.data.patches, first.test.patches if first.test else None
-    protocol = protocol_of(plan, data)
-    splits = splits_of(plan, protocol, data, test)
-    budgets = budgets_of(plan, data, splits)
-    if (count := len(budgets) * len(splits) * len(plan.chosen)) > MAX_CELLS:
-        raise InputError(f"plan {plan.title}: it has {count:,} cells, and the most is {MAX_CELLS:,}. Use fewer seeds.")
-
-    pretrainings = {name: _pretrain(plan, methods[name], weak, folder, opened) for name, weak in weak_recipes.items()}
-    arms = {}
-    for name, whole in chosen:
-        method, recipe, job = methods[name], recipes[name, whole], pretrainings.get(name)
-        start = job.path.stem if job else _start(recipe)
-        recipe = recipe.model_copy(update={"init": str(job.path)}) if job else recipe
-        picker = _picker(recipe) if method.labels == "suggested" else None
-        loop = recipes[method.steps_as, whole].loop if method.steps_as else None
-        before = pretrainings[method.steps_as].steps if method.steps_as in pretrainings else 0
-        arms[name, whole] = _Arm(method, recipe, start, sides[name, whole], picker, loop, before)
-
-    cells, keys = [], _Keys()
+    protocol = protocols.choose_protocol(plan, data)
+    splits = protocols.make_splits(plan, protocol, data, test)
+    budgets = protocols.choose_budgets(plan, data, splits)
+    count = len(budgets) * len(splits) * len(names)
+    if count > MAX_RUNS:
+        raise InputError(f"plan {plan.title}: it has {count:,} runs, and the most is {MAX_RUNS:,}. Use fewer seeds.")
+    runs = []
     for budget, split in product(budgets, splits):
-        by_class = drawn_by_class(data, split, budget)
-        for method in plan.chosen:
-            cells.append(_cell(arms[method.name, budget == "all"], budget, split, by_class, keys, folder))
-    needed = list({job.path: job for name, job in pretrainings.items() if (name, True) in arms}.values())
-    return Study(plan, protocol, data, test, budgets, splits, needed, cells, cautions_of(protocol, cells, needed))
+        by_class = protocols.draw_by_class(data, split, budget)
+        runs += [_plan_run(setups[name, budget == "all"], budget, split, by_class, folder) for name in names]
+    needed = {pretrainings[name].path: pretrainings[name] for name in names if name in pretrainings}
+    return Study(plan, protocol, data, test, budgets, splits, list(needed.values()), runs)
 
 
-def _cell(arm: _Arm, budget: Budget, split: Split, by_class: Rows, keys: _Keys, folder: Path) -> Cell:
-    method, recipe, sides = arm.method, arm.recipe, arm.sides
-    classes = sides.data.patches.classes
-    train, test = Part(sides.data, split.train), Part(sides.test or sides.data, split.test)
-    validation = Part(sides.validation, _labelled_rows(sides.validation.patches)) if sides.validation else None
-    count = len(split.train) if budget == "all" else budget * len(classes)
+def _plan_run(setup: _Setup, budget: Budget, split: Split, by_class: Rows, folder: Path) -> Run:
+    method, recipe = setup.method, setup.recipe
+    validation = Subset(setup.validation, find_labelled(setup.validation.patches)) if setup.validation else None
+    train, test = Subset(setup.data, split.train), Subset(setup.test or setup.data, split.test)
+    count = len(split.train) if budget == "all" else budget * len(setup.data.patches.classes)
     labels: Rows | Suggestions
-    labels_key: object
-    if arm.picker and count < len(split.train):
+    if setup.picker and count < len(split.train):
         if count > method.rounds * MAX_PICKS:
             raise InputError(
                 f"method {method.name!r}: {count:,} labels in {method.rounds} rounds is more than the {MAX_PICKS:,} "
                 "that one round can suggest. Raise `rounds`, or lower `budgets`."
             )
-        labels = Suggestions(count, method.rounds, arm.picker)
-        labels_key = keys.of(train), count, method.rounds, _settings(arm.picker)
+        labels = Suggestions(count, method.rounds, setup.picker)
+        labels_key: object = train.key, count, method.rounds, _dump_settings(setup.picker)
     else:
-        labels = by_class if method.labels == "random" else drawn_blind(split, count)
-        labels_key, count = keys.of(Part(sides.data, labels)), len(labels)
-    if arm.matched_loop:
-        recipe = load_recipe(recipe, {"loop.steps": arm.steps_before + arm.matched_loop.steps_for(count)})
-    patches_keys = labels_key, method.unlabelled and keys.of(train), keys.of(validation), keys.of(test)
-    key = digest(__version__, patches_keys, _settings(recipe), arm.start, split.run_seed)
-    return Cell(
-        method=method.name,
-        budget=budget,
-        seed=split.seed,
-        fold=split.fold,
-        path=folder / "cells" / f"{key}.safetensors",
-        recipe=recipe,
-        run_seed=split.run_seed,
-        classes=classes,
-        train=train,
-        labels=labels,
-        unlabelled=method.unlabelled,
-        validation=validation,
-        test=test,
-    )
+        labels = by_class if method.labels == "random" else protocols.draw_rows(split.train, count, split.run_seed)
+        labels_key = Subset(setup.data, labels).key
+    if setup.matched_loop:
+        steps = setup.matched_pretraining_steps + setup.matched_loop.steps_for(len(labels))
+        recipe = load_recipe(recipe, {"loop.steps": steps})
+    patches_keys = labels_key, method.unlabelled and train.key, validation and validation.key, test.key
+    key = digest(__version__, patches_keys, _dump_settings(recipe), setup.weights_key, split.run_seed)
+    path = folder / "cells" / f"{key}.safetensors"
+    return Run(method.name, budget, split, path, recipe, train, labels, method.unlabelled, validation, test)
 
 
-def _checked(method: Method, recipe: str, init: str | None, changes: Mapping[str, Any]) -> Recipe:
-    """The recipe with its changes, and with starting weights that are there."""
+def _set_up(
+    plan: Plan, method: Method, all_labels: bool, pretrainings: Mapping[str, Pretraining], open_once: _Opener
+) -> _Setup:
+    recipe = _choose_recipe(plan, method, all_labels)
+    weights_key = _digest_weights(recipe)
+    if method.name in pretrainings:
+        encoder = pretrainings[method.name].path
+        recipe, weights_key = recipe.model_copy(update={"init": str(encoder)}), encoder.stem
+    matched_loop, steps, picker = None, 0, None
+    if method.steps_as:
+        steps = pretrainings[method.steps_as].steps if method.steps_as in pretrainings else 0
+        matched_loop = _choose_recipe(plan, plan.method(method.steps_as), all_labels).loop
+        if not (recipe.loop and matched_loop):
+            raise InputError(f"method {method.name!r}: `steps_as` needs two recipes that take steps. Leave it out.")
+    if method.labels == "suggested":  # without a head of its own, it suggests as `suggest` does by default
+        picker = recipe if recipe.head else _resolve(method, "quick", None, {})
+    return _Setup(method, recipe, weights_key, picker, matched_loop, steps, *_open_data(plan, recipe, open_once))
+
+
+def _resolve(method: Method, recipe: str, init: str | None, changes: Mapping[str, Any]) -> Recipe:
     try:
         return resolve_recipe(recipe, init, None, None, None, None, changes, 0)
     except InputError as error:
         raise InputError(f"method {method.name!r}: {error}") from None
 
 
-def _recipe(plan: Plan, method: Method, recipe: str) -> Recipe:
-    shared = merged({}, plan.changes)
-    if load_recipe(recipe).loop is None:
-        shared.pop("loop", None)  # so that one change shortens every method that trains, in a plan that mixes kinds
-    return _checked(method, recipe, "random" if method.pretrain else method.init, merged(shared, method.changes))
+def _choose_recipe(plan: Plan, method: Method, all_labels: bool) -> Recipe:
+    name = method.recipe_for_all if all_labels and method.recipe_for_all else method.recipe
+    changes = plan.merge_changes(method, takes_steps=load_recipe(name).loop is not None)
+    return _resolve(method, name, "random" if method.pretrain else method.init, changes)
 
 
-def _weak_recipe(plan: Plan, method: Method) -> Recipe:
-    assert method.pretrain
-    changes = merged(merged({}, plan.pretrain_changes), method.pretrain.changes)
-    if method.pretrain.objective:
-        changes = merged(changes, {"loop.objective": method.pretrain.objective})
-    recipe = _checked(method, method.pretrain.recipe, None, changes)
+def _plan_pretraining(plan: Plan, method: Method, folder: Path, open_once: _Opener) -> Pretraining:
+    settings = method.pretrain
+    assert settings
+    changes = merged(merged({}, plan.pretrain_changes), settings.changes)
+    if settings.objective:
+        changes = merged(changes, {"loop.objective": settings.objective})
+    recipe = _resolve(method, settings.recipe, None, changes)
     if recipe.loop is None or recipe.head is not None:
         raise InputError(f'method {method.name!r}: pre-training needs a [loop] and no [head]. Use recipe = "weak".')
-    return recipe
+    mpp = settings.mpp or plan.weak_mpp
+    weak = open_once(plan.weak, mpp=mpp, size_px=recipe.patch_size, at_mpp=recipe.mpp, whole=True, tiles="all")
+    patches, _ = assign_weak_labels(weak.patches, settings.label_by)
+    key = digest(__version__, patches.key, _dump_settings(recipe), _digest_weights(recipe), settings.seed)
+    path = folder / "encoders" / f"{key}.safetensors"
+    return Pretraining(path, weak, settings.label_by, recipe, settings.seed, recipe.loop.steps_for(len(patches)))
 
 
-def _picker(recipe: Recipe) -> Recipe:
-    """A method with a fitted head suggests by its own features; any other by those that `suggest` uses by default."""
-    return recipe if recipe.head else resolve_recipe("quick", None, None, None, None, None, None, 0)
-
-
-def _pretrain(plan: Plan, method: Method, recipe: Recipe, folder: Path, opened: Callable[..., Source]) -> Pretrain:
-    assert method.pretrain and recipe.loop
-    mpp, label_by, seed = method.pretrain.mpp or plan.weak_mpp, method.pretrain.label_by, method.pretrain.seed
-    weak = opened(plan.weak, mpp=mpp, size_px=recipe.patch_size, at_mpp=recipe.mpp, whole=True, tiles="all")
-    patches, _ = assign_weak_labels(weak.patches, label_by)
-    key = digest(__version__, patches.key, _settings(recipe), _start(recipe), seed)
-    steps = recipe.loop.steps_for(len(patches))
-    return Pretrain(folder / "encoders" / f"{key}.safetensors", weak, label_by, recipe, seed, steps)
-
-
-def _sides(plan: Plan, recipe: Recipe, opened: Callable[..., Source]) -> _Sides:
+def _open_data(plan: Plan, recipe: Recipe, open_once: _Opener) -> _Sides:
+    """The training, validation and test data, cut as the recipe asks."""
     common = {"mpp": plan.mpp, "patients": plan.patients}
-    data = opened(plan.data, size_px=recipe.patch_size, at_mpp=recipe.mpp, **common)
-    patches = data.patches
-    if len(patches.classes) < 2:
-        raise InputError(
-            f"{plan.data}: a comparison needs labels of at least two classes. "
-            "Give a folder for each class, a sheet with a `label` column, or annotated slides."
-        )
+    data = open_once(plan.data, size_px=recipe.patch_size, at_mpp=recipe.mpp, **common)
+    remedy = "Give a folder for each class, a table with a `label` column, or annotated slides."
+    if len(data.patches.classes) < 2:
+        raise InputError(f"{plan.data}: a comparison needs labels of at least two classes. {remedy}")
 
-    def alike(path: str | None) -> Source | None:
-        if path is None:
-            return None
-        other = opened(path, size_px=patches.size_px, at_mpp=patches.mpp, **common)
+    def open_alike(path: str) -> SharedData:
+        other = open_once(path, size_px=data.patches.size_px, at_mpp=data.patches.mpp, **common)
         if not other.patches.classes:
-            raise InputError(f"{path}: nothing is labelled. Give class folders, a label sheet or annotated slides.")
-        other.patches.with_classes(patches.classes)
+            raise InputError(f"{path}: nothing is labelled. {remedy}")
+        other.patches.with_classes(data.patches.classes)  # refuses a class that training lacks
         return other
 
-    return _Sides(data, alike(plan.validation), alike(plan.test))
+    return data, open_alike(plan.validation) if plan.validation else None, open_alike(plan.test) if plan.test else None
 
 
-def _agreed(sides: Mapping[tuple[str, bool], _Sides]) -> _Sides:
+def _check_same_rows(first: _Setup, second: _Setup) -> None:
     """Methods may see a patch at different sizes, but folds and draws are positions, so the rows must be the same."""
-    ((leader, _), first), *others = sides.items()
-    for (name, _), side in others:
-        for one, other in (first.data, side.data), (first.test, side.test):
-            if one and other and one is not other:
-                ids, other_ids = (source.patches.table["id"].tolist() for source in (one, other))
-                if ids != other_ids:
-                    raise InputError(
-                        f"{one.path}: the methods {leader!r} and {name!r} cut it into different patches, so they "
-                        "cannot share folds. Give both the same `patch_size` and `mpp`."
-                    )
-    return first
+    for one, other in (first.data, second.data), (first.test, second.test):
+        if one and other and one.patches.table["id"].tolist() != other.patches.table["id"].tolist():
+            raise InputError(
+                f"{one.path}: the methods {first.method.name!r} and {second.method.name!r} cut it into different "
+                "patches, so they cannot share folds. Give both the same `patch_size` and `mpp`."
+            )
 
 
-def _labelled_rows(patches: PatchSet) -> Rows:
-    return np.flatnonzero(patches.targets != UNLABELLED)
-
-
-def _settings(recipe: Recipe) -> dict[str, Any]:
+def _dump_settings(recipe: Recipe) -> dict[str, Any]:
     return recipe.model_dump(mode="json", exclude={"name", "init"})
 
 
-def _start(recipe: Recipe) -> str:
+def _digest_weights(recipe: Recipe) -> str:
     """The starting weights by their content, wherever their file lies."""
     return load_model(recipe.init_file, allow_encoder=True).key() if recipe.init_file else recipe.init

@@ -21,7 +21,7 @@ Protocol = Literal["stratified", "grouped", "leave-one-slide-out", "fixed"]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
-class Pretraining(Settings):
+class PretrainSettings(Settings):
     """Pre-training on the plan's `weak` data. `mpp` is the resolution of its files that state none."""
 
     recipe: str = "weak"
@@ -33,31 +33,28 @@ class Pretraining(Settings):
 
 
 class Method(Settings):
-    """`recipe_for_all` replaces `recipe` at the budget "all".
-
-    `steps_as` names another method: this one takes as many steps as that one's pre-training plus fine-tuning.
-    """
+    """One of the ways to get a classifier that a plan compares. docs/compare.md describes each key."""
 
     name: Annotated[str, Field(min_length=1, max_length=200)]
     recipe: str = "quick"
     recipe_for_all: str | None = None
     init: str | None = None
     changes: dict[str, Any] = Field(default_factory=dict)
-    pretrain: Pretraining | None = None
+    pretrain: PretrainSettings | None = None
     unlabelled: bool = False
     steps_as: str | None = None
     labels: Literal["random", "suggested", "blind"] = "random"
     rounds: Annotated[int, Field(ge=1, le=100)] = 4
 
     @model_validator(mode="after")
-    def _starts_in_one_place(self) -> Self:
+    def _check_start(self) -> Self:
         if self.pretrain and self.init:
             raise ValueError("it has both `init` and `pretrain`. Put `init` in the `changes` of `pretrain`")
         return self
 
 
 class Statistics(Settings):
-    """`baseline` is a method's name, "previous" for each against the one before, or None for the first method."""
+    """How methods are tested against `baseline`: a name, "previous" for the one before, or None for the first."""
 
     metric: Literal["accuracy", "balanced_accuracy"] = "accuracy"
     test: Literal["paired", "welch"] = "paired"
@@ -67,7 +64,7 @@ class Statistics(Settings):
 
 
 class Plan(Settings):
-    """`changes` and `pretrain_changes` are laid over every method's recipes, beneath the method's own."""
+    """The settings of one comparison. docs/compare.md describes each key."""
 
     title: str = "Comparison"
     data: str | None = None
@@ -92,12 +89,12 @@ class Plan(Settings):
 
     @field_validator("seeds", mode="before")
     @classmethod
-    def _counted(cls, seeds: object) -> object:
+    def _expand_seeds(cls, seeds: object) -> object:
         return tuple(range(min(seeds, MAX_SEEDS + 1))) if isinstance(seeds, int) else seeds
 
     @field_validator("budgets", mode="before")
     @classmethod
-    def _ascending(cls, budgets: object) -> object:
+    def _sort_budgets(cls, budgets: object) -> object:
         if budgets == "auto":
             return budgets
         listed: list[Any] = list(budgets) if isinstance(budgets, list | tuple) else [budgets]
@@ -106,10 +103,13 @@ class Plan(Settings):
         return tuple(sorted(set(listed), key=lambda one: float("inf") if one == "all" else one))
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_keys_agree(self) -> Self:
         names = [method.name for method in self.methods]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise ValueError(f"two methods are named {twice[0]!r}. Rename one")
+        for method in self.methods:
+            if names.count(method.name) > 1:
+                raise ValueError(f"two methods are named {method.name!r}. Rename one")
+            if method.steps_as in names and self.method(method.steps_as).steps_as:
+                raise ValueError(f"`steps_as` of {method.name!r} names one that has `steps_as` itself. Name another")
         if len(set(self.seeds)) < len(self.seeds):
             raise ValueError("`seeds` lists a seed twice. Remove one")
         named = [("only", name) for name in self.only] + [("steps_as", method.steps_as) for method in self.methods]
@@ -118,12 +118,8 @@ class Plan(Settings):
         for key, name in named:
             if name is not None and name not in names:
                 raise ValueError(f"`{key}` names {name!r}, but the methods are {', '.join(map(repr, names))}")
-        if chained := [m.name for m in self.methods if m.steps_as and self.method(m.steps_as).steps_as]:
-            raise ValueError(f"`steps_as` of {chained[0]!r} names a method that has `steps_as` itself. Name another")
         if self.test and self.protocol not in ("auto", "fixed"):
-            raise ValueError(
-                f'the protocol "{self.protocol}" makes its own test folds. Leave out `test`, or use "fixed"'
-            )
+            raise ValueError(f'protocol "{self.protocol}" makes its own test folds. Leave out `test`, or use "fixed"')
         if self.protocol == "fixed" and not self.test:
             raise ValueError("a fixed split needs test data. Give --test, or `test` in the plan")
         if self.validation and not self.test:
@@ -132,21 +128,36 @@ class Plan(Settings):
             raise ValueError("it names no data. Give --data, or `data` in the plan")
         for method in self.chosen:
             if not self.weak and (method.pretrain or (method.steps_as and self.method(method.steps_as).pretrain)):
-                raise ValueError(
-                    f"the method {method.name!r} needs data to pre-train on. Give --weak, or `weak` in the plan, "
-                    "or list the other methods in `only`"
-                )
+                remedy = "Give --weak, or `weak` in the plan, or list the other methods in `only`"
+                raise ValueError(f"the method {method.name!r} needs data to pre-train on. {remedy}")
         return self
 
     @property
     def chosen(self) -> tuple[Method, ...]:
+        """The methods to run."""
         return tuple(method for method in self.methods if not self.only or method.name in self.only)
 
+    @property
+    def baselines(self) -> dict[str, str]:
+        """Each chosen method's name, and that of the method it is tested against, if any."""
+        names, baseline = [method.name for method in self.chosen], self.statistics.baseline
+        if baseline == "previous":
+            return dict(zip(names, ["", *names], strict=False))
+        baseline = baseline if baseline in names else names[0]
+        return {name: "" if name == baseline else baseline for name in names}
+
+    def merge_changes(self, method: Method, takes_steps: bool) -> dict[str, Any]:
+        """The plan's recipe changes beneath the method's. A recipe that takes no steps ignores the plan's `loop`."""
+        shared = {key: value for key, value in merged({}, self.changes).items() if takes_steps or key != "loop"}
+        return merged(shared, method.changes)
+
     def method(self, name: str) -> Method:
+        """The method of that name."""
         return next(method for method in self.methods if method.name == name)
 
 
 def plan_names() -> list[str]:
+    """The names of the built-in plans."""
     return sorted(path.stem for path in BUILT_IN.glob("*.toml"))
 
 
@@ -159,22 +170,21 @@ def load_plan(source: PathLike, changes: Mapping[str, Any] | None = None) -> Pla
     if not path.is_file():
         raise InputError(f"plan {source}: no such plan or file. Give a .toml file or {', '.join(plan_names())}.")
     given = {key: value for key, value in (changes or {}).items() if value is not None}
-    values = merged(_anchored({"title": path.stem, **read_toml(path)}, path.parent), _anchored(given, Path()))
+    stored = _anchor_paths({"title": path.stem, **read_toml(path)}, path.parent)
+    values = merged(stored, _anchor_paths(given, Path()))
     return validated(Plan, values, f"plan {source}")
 
 
-def _anchored(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+def _anchor_paths(table: Mapping[str, Any], folder: Path, path_keys: tuple[str, ...] = PATH_KEYS) -> dict[str, Any]:
     """The table, and those within it, with each path made absolute. Workers may start in another folder."""
-
-    def anchor(key: str, value: Any, top: bool) -> Any:
+    built_in = {"recipe": recipe_names(), "recipe_for_all": recipe_names(), "init": ["random", "imagenet"]}
+    anchored = dict(table)
+    for key, value in table.items():
+        is_path = key in path_keys or (key in built_in and value not in built_in[key])
         if isinstance(value, Mapping):
-            return {name: anchor(name, inner, False) for name, inner in value.items()}
-        if key == "methods" and isinstance(value, list):
-            return [anchor(key, method, False) for method in value]
-        built_in = {"recipe": recipe_names(), "recipe_for_all": recipe_names(), "init": ["random", "imagenet"]}
-        is_path = (top and key in PATH_KEYS) or (key in built_in and value not in built_in[key])
-        if is_path and value and isinstance(value, str | Path):
-            return str((folder / Path(value).expanduser()).absolute())
-        return value
-
-    return {key: anchor(key, value, True) for key, value in table.items()}
+            anchored[key] = _anchor_paths(value, folder, ())
+        elif key == "methods" and isinstance(value, list):
+            anchored[key] = [_anchor_paths(one, folder, ()) if isinstance(one, Mapping) else one for one in value]
+        elif is_path and value and isinstance(value, str | Path):
+            anchored[key] = str((folder / Path(value).expanduser()).absolute())
+    return anchored

@@ -1,6 +1,6 @@
 """The splits of a plan, and the labels drawn within them. Neither depends on the method."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -28,21 +28,28 @@ class Split:
     @property
     def run_seed(self) -> int:
         """The seed of this fold's label draws and training."""
-        return _derived(self.seed, self.fold)
+        return int(digest(self.seed, self.fold)[:8], 16)
+
+    def count_labels(self, data: PatchSet) -> Rows:
+        """The number of training patches in each class."""
+        return np.bincount(data.targets[self.train], minlength=len(data.classes))
 
 
-def protocol_of(plan: Plan, data: PatchSet) -> Protocol:
+def choose_protocol(plan: Plan, data: PatchSet) -> Protocol:
     """By default, patients or slides are kept apart whenever there are two or more."""
     if plan.protocol != "auto":
         return plan.protocol
+    if plan.test:
+        return "fixed"
     groups = data.labelled().groups
-    return "fixed" if plan.test else "grouped" if groups is not None and groups.max() > 0 else "stratified"
+    return "grouped" if groups is not None and groups.max() > 0 else "stratified"
 
 
-def splits_of(plan: Plan, protocol: Protocol, data: PatchSet, test: PatchSet | None) -> list[Split]:
+def make_splits(plan: Plan, protocol: Protocol, data: PatchSet, test: PatchSet | None) -> list[Split]:
+    """A split for each seed and fold."""
     if test is not None:
-        train, tested = (np.flatnonzero(patches.targets != UNLABELLED) for patches in (data, test))
-        return [Split(seed, 0, train, _capped(tested, plan.max_test, 0), 0) for seed in plan.seeds]
+        train, tested = find_labelled(data), draw_rows(find_labelled(test), plan.max_test, 0)
+        return [Split(seed, 0, train, tested, 0) for seed in plan.seeds]
     splits = []
     for seed in plan.seeds:
         if protocol == "leave-one-slide-out":
@@ -51,20 +58,20 @@ def splits_of(plan: Plan, protocol: Protocol, data: PatchSet, test: PatchSet | N
             folds = (group_folds if protocol == "grouped" else stratified_folds)(data, plan.folds, seed)
         ratio = sum(len(tested) for _, tested in folds) / sum(len(train) for train, _ in folds)
         for fold, (train, tested) in enumerate(folds[: plan.first_folds]):
-            splits.append(Split(seed, fold, train, _capped(tested, plan.max_test, _derived(seed, fold)), ratio))
+            split = Split(seed, fold, train, tested, ratio)
+            splits.append(replace(split, test=draw_rows(tested, plan.max_test, split.run_seed)))
     return splits
 
 
-def budgets_of(plan: Plan, data: PatchSet, splits: list[Split]) -> tuple[Budget, ...]:
+def choose_budgets(plan: Plan, data: PatchSet, splits: list[Split]) -> tuple[Budget, ...]:
     """The plan's budgets. "auto" halves, again and again, the labels that a training fold has of a typical class."""
     if plan.budgets != "auto":
         return plan.budgets
-    counts = [np.bincount(data.targets[split.train], minlength=len(data.classes)) for split in splits]
-    typical = int(np.median(np.mean(counts, axis=0)))
-    return (*sorted({typical >> halvings for halvings in range(1, AUTO_BUDGETS + 1)} - {0}), "all")
+    typical = int(np.median(np.mean([split.count_labels(data) for split in splits], axis=0)))
+    return (*sorted({typical // 2**halvings for halvings in range(1, AUTO_BUDGETS + 1)} - {0}), "all")
 
 
-def drawn_by_class(data: PatchSet, split: Split, budget: Budget) -> Rows:
+def draw_by_class(data: PatchSet, split: Split, budget: Budget) -> Rows:
     """`budget` training patches of each class, or all that a class has. A larger budget holds every smaller one."""
     if budget == "all":
         return split.train
@@ -75,14 +82,11 @@ def drawn_by_class(data: PatchSet, split: Split, budget: Budget) -> Rows:
     return np.union1d(drawn, split.train[~enough])
 
 
-def drawn_blind(split: Split, count: int) -> Rows:
-    """`count` training patches, whatever their class. A larger count holds every smaller one."""
-    return _capped(split.train, count, split.run_seed)
+def find_labelled(patches: PatchSet) -> Rows:
+    """The rows that have a label."""
+    return np.flatnonzero(patches.targets != UNLABELLED)
 
 
-def _capped(rows: Rows, most: int | None, seed: int) -> Rows:
+def draw_rows(rows: Rows, most: int | None, seed: int) -> Rows:
+    """At `most` so many rows, whatever their class. A larger draw holds every smaller one."""
     return np.sort(np.random.default_rng(seed).permutation(rows)[:most])
-
-
-def _derived(seed: int, fold: int) -> int:
-    return int(digest(seed, fold)[:8], 16)

@@ -1,4 +1,4 @@
-"""The file that a finished cell leaves. It is whole and belongs to its key, or it counts as absent."""
+"""The file that a finished run leaves. It is whole and belongs to its key, or it counts as absent."""
 
 import json
 from collections.abc import Iterator
@@ -22,8 +22,8 @@ _ARRAYS = ("probabilities", "targets", "label_counts")
 
 
 @dataclass(frozen=True, eq=False)
-class Result:
-    """`probabilities` is (test patches, classes) and `targets` their true classes. `label_counts` is (classes,)."""
+class RunResult:
+    """A run's `probabilities` (test patches, classes), their true `targets`, and its labels in each class."""
 
     classes: tuple[str, ...]
     probabilities: npt.NDArray[np.float32]
@@ -33,14 +33,15 @@ class Result:
     seconds: float
 
 
-def write_result(path: Path, result: Result) -> None:
+def write_result(path: Path, result: RunResult) -> None:
+    """Store a result under its key, which is the stem of `path`."""
     arrays = {name: np.ascontiguousarray(getattr(result, name)) for name in _ARRAYS}
     facts = {"classes": result.classes, "steps": result.steps, "seconds": result.seconds}
     header = {"format": "cell", "version": FORMAT_VERSION, "facts": facts, "checksum": _checksum(path, facts, arrays)}
     write_bytes(path, safetensors.numpy.save(arrays, {"fewpatch": json.dumps(header)}))
 
 
-def read_result(path: Path) -> Result | None:
+def read_result(path: Path) -> RunResult | None:
     """None where the file is missing or damaged."""
     try:
         with safe_open(path, "np") as file:
@@ -56,11 +57,11 @@ def read_result(path: Path) -> Result | None:
             return None
     except (OSError, SafetensorError, KeyError, TypeError, ValueError):
         return None
-    return Result(tuple(facts["classes"]), steps=facts["steps"], seconds=facts["seconds"], **arrays)
+    return RunResult(tuple(facts["classes"]), steps=facts["steps"], seconds=facts["seconds"], **arrays)
 
 
 @contextmanager
-def claimed(path: Path) -> Iterator[Path]:
+def claim(path: Path) -> Iterator[Path]:
     """Wait until no other worker is making `path`, and yield the name of its checkpoint, which success deletes."""
     checkpoint = path.parent / ".work" / f"{path.stem}.checkpoint"
     checkpoint.parent.mkdir(parents=True, exist_ok=True)

@@ -1,94 +1,105 @@
-"""Running what a study still lacks: pre-training first, then shared embeddings, then the cells."""
+"""Doing what a study still lacks: pre-training first, then shared embeddings, then the runs."""
 
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, nullcontext
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 from fewpatch.console import log, progress
-from fewpatch.errors import FewpatchError
-from fewpatch.executors import Executor, spread
+from fewpatch.executors import Executor, describe_error, spread
 from fewpatch.inference.projection import sample_rows
 from fewpatch.patches.patchset import Rows
-from fewpatch.studies.jobs import Cell, Embed, Job, Pretrain, Suggestions, run_job
 from fewpatch.studies.layout import Study
 from fewpatch.studies.run_files import read_result
-from fewpatch.studies.shared_data import Part, Source
+from fewpatch.studies.shared_data import SharedData, Subset
+from fewpatch.studies.simulated_labelling import Suggestions
+from fewpatch.studies.tasks import CacheFill, Pretraining, Run
 from fewpatch.training.recipe import Recipe
 
-EMBEDDED_PER_JOB = 2048
-JOBS_FOR_A_BAR = 5
+EMBEDDED_PER_TASK = 2048
+TASKS_FOR_A_BAR = 5  # with fewer, the bar could stand still for hours, so each task's own is shown
+
+Task = TypeVar("Task", bound=Callable[[str], None])
 
 
-def still_to_do(study: Study) -> tuple[list[Pretrain], list[Cell]]:
-    """Cells with equal inputs are one piece of work. An encoder is made only if a cell waits for it."""
-    distinct = {cell.path: cell for cell in reversed(study.cells)}
-    cells = [cell for cell in study.cells if distinct[cell.path] is cell and read_result(cell.path) is None]
-    awaited = {cell.recipe.init_file for cell in cells}
-    return [job for job in study.pretrainings if job.path in awaited and not job.is_done()], cells
+def find_waiting(study: Study) -> tuple[list[Pretraining], list[Run]]:
+    """The runs without a stored result, once for each key, and the encoders that they wait for."""
+    first = {run.path: run for run in reversed(study.runs)}
+    runs = [run for run in study.runs if first[run.path] is run and read_result(run.path) is None]
+    awaited = {run.recipe.init_file for run in runs}
+    return [task for task in study.pretrainings if task.path in awaited and not task.is_done()], runs
 
 
-def frozen_parts(cells: Sequence[Cell]) -> list[tuple[Recipe, Part]]:
-    """All patches whose features these cells will ask of each encoder that is the same in every cell."""
-    wanted: dict[tuple[object, Source], tuple[Recipe, Rows]] = {}
-    for cell in cells:
-        for recipe, part in _frozen_in(cell):
-            if recipe.init != "random" and recipe.normalise_by == "backbone":
-                which = (recipe.init, recipe.encoder), part.source
-                wanted[which] = recipe, np.union1d(wanted[which][1], part.rows) if which in wanted else part.rows
-    return [(recipe, Part(source, rows)) for (_, source), (recipe, rows) in wanted.items()]
+def estimate_seconds(study: Study, waiting: list[Run]) -> float | None:
+    """Time each waiting run by its method's stored runs at the nearest budget. None if a method has none."""
+    timings: dict[str, dict[int, list[float]]] = {}  # by method, then by the number of labels
+    for run, result in study.read_finished():
+        timings.setdefault(run.method, {}).setdefault(len(run.labels), []).append(result.seconds)
+    total = 0.0
+    for run in waiting:
+        if run.method not in timings:
+            return None
+        nearest = min(timings[run.method], key=lambda count: abs(np.log(count / len(run.labels))))
+        total += float(np.mean(timings[run.method][nearest]))
+    return total
 
 
 def run_all(
-    pretrainings: list[Pretrain], cells: list[Cell], executor: Executor, device: str, folder: Path
+    pretrainings: list[Pretraining], runs: list[Run], executor: Executor, device: str, folder: Path
 ) -> dict[Path, str]:
-    """Do the work, and return why each cell that failed did, by its path."""
-    failures: dict[Path, str] = {}
+    """Do the work, and return why each run that failed did, by its path."""
 
-    def run(description: str, jobs: Sequence[Job]) -> Iterator[tuple[Job, str | None]]:
-        if not jobs:
-            return
-        # Where a bar would stand still for hours on one job, that job's own bar is shown instead.
-        bar = progress(description, len(jobs)) if len(jobs) >= JOBS_FOR_A_BAR else nullcontext(lambda count: None)
-        with bar as advance, closing(spread(run_job, jobs, executor, device, folder)) as outcomes:
-            for job, outcome in outcomes:
-                reason = _reason(outcome) if isinstance(outcome, Exception) else None
+    def perform(description: str, tasks: Sequence[Task]) -> Iterator[tuple[Task, str | None]]:
+        bar = progress(description, len(tasks)) if len(tasks) >= TASKS_FOR_A_BAR else nullcontext(lambda count: None)
+        with bar as advance, closing(spread(operator.call, tasks, executor, device, folder)) as errors:
+            for task, error in errors:
+                reason = None if error is None else describe_error(error)
                 if reason:
-                    log.warning("%s failed: %s", job, reason)
+                    log.warning("%s failed: %s", task, reason)
                 advance(1)
-                yield job, reason
+                yield task, reason
 
-    for job, reason in run("Pre-training", pretrainings):
-        if reason and isinstance(job, Pretrain):
-            failures |= {cell.path: f"{job} failed: {reason}" for cell in cells if cell.recipe.init_file == job.path}
-    cells = [cell for cell in cells if cell.path not in failures]
-    embeddings = [
-        Embed(recipe, Part(part.source, part.rows[start : start + EMBEDDED_PER_JOB]))
-        for recipe, part in frozen_parts(cells)
-        for start in range(0, len(part.rows), EMBEDDED_PER_JOB)
-    ]
-    list(run("Embedding", embeddings))  # what fails here is tried again by the cells that need it
-    for done, (job, reason) in enumerate(run("Cells", cells), 1):
-        assert isinstance(job, Cell)
+    failures: dict[Path, str] = {}
+    for task, reason in perform("Pre-training", pretrainings):
         if reason:
-            failures[job.path] = reason
-        elif result := read_result(job.path):
+            failures |= {run.path: f"{task} failed: {reason}" for run in runs if run.recipe.init_file == task.path}
+    runs = [run for run in runs if run.path not in failures]
+    list(perform("Embedding", _plan_cache_fills(runs)))  # what fails here is tried again by the runs that need it
+    for done, (run, reason) in enumerate(perform("Runs", runs), 1):
+        result = read_result(run.path)
+        if reason:
+            failures[run.path] = reason
+        elif result:
             accuracy = np.mean(result.probabilities.argmax(1) == result.targets)
-            log.info("%d of %d. %s: %.1f%% in %.1f s.", done, len(cells), job, 100 * accuracy, result.seconds)
+            log.info("%d of %d. %s: %.1f%% in %.1f s.", done, len(runs), run, 100 * accuracy, result.seconds)
     return failures
 
 
-def _frozen_in(cell: Cell) -> Iterator[tuple[Recipe, Part]]:
-    if isinstance(cell.labels, Suggestions):
-        yield cell.labels.recipe, cell.train
-    elif head := cell.recipe.head:
-        yield cell.recipe, Part(cell.train.source, cell.labels)
-        if cell.unlabelled:
-            yield cell.recipe, Part(cell.train.source, cell.train.rows[sample_rows(cell.train.patches, head.pool)])
-    if cell.recipe.loop is None:
-        yield from ((cell.recipe, part) for part in (cell.validation, cell.test) if part)
+def _plan_cache_fills(runs: list[Run]) -> list[CacheFill]:
+    """Tasks that embed all that these runs will ask of each encoder that is the same in every run."""
+    wanted: dict[tuple[object, SharedData], tuple[Recipe, Rows]] = {}
+    for run in runs:
+        for recipe, subset in _list_embedded(run):
+            if recipe.init != "random" and recipe.normalise_by == "backbone":
+                which = (recipe.init, recipe.encoder), subset.data
+                wanted[which] = recipe, np.union1d(wanted[which][1], subset.rows) if which in wanted else subset.rows
+    return [
+        CacheFill(recipe, Subset(data, rows[start : start + EMBEDDED_PER_TASK]))
+        for (_, data), (recipe, rows) in wanted.items()
+        for start in range(0, len(rows), EMBEDDED_PER_TASK)
+    ]
 
 
-def _reason(error: Exception) -> str:
-    return str(error) if isinstance(error, FewpatchError) else f"{type(error).__name__}: {error}"
+def _list_embedded(run: Run) -> Iterator[tuple[Recipe, Subset]]:
+    train, head = run.train, run.recipe.head
+    if isinstance(run.labels, Suggestions):
+        yield run.labels.recipe, train
+    elif head:
+        yield run.recipe, Subset(train.data, run.labels)
+        if run.unlabelled:
+            yield run.recipe, Subset(train.data, train.rows[sample_rows(train.patches, head.pool)])
+    if run.recipe.loop is None:
+        yield from ((run.recipe, subset) for subset in (run.validation, run.test) if subset)

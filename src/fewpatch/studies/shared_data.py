@@ -1,4 +1,4 @@
-"""Source: DATA that a process loads once, however many cells use it."""
+"""DATA that a process loads once, however many runs use it."""
 
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -7,49 +7,57 @@ from typing import Any
 from fewpatch.errors import InputError
 from fewpatch.patches.loading import load
 from fewpatch.patches.patchset import PatchSet, Rows
-
-SETS_KEPT_BY_A_WORKER = 4  # training, validation, test and weak data
-
-_Options = tuple[tuple[str, Any], ...]
+from fewpatch.storage.files import digest
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
-    """Sent to a worker, it leaves its pixels behind, and the worker loads them for itself."""
+class SharedData:
+    """Patches, and how to load them. Sent to a worker, it leaves its pixels behind, and the worker loads its own."""
 
     path: str
-    options: _Options
+    options: tuple[tuple[str, Any], ...]
     key: str
     loaded: PatchSet | None = field(repr=False)
+    subset_keys: dict[str, str] = field(default_factory=dict, repr=False)
 
     @property
     def patches(self) -> PatchSet:
-        return _reloaded(self.path, self.options, self.key) if self.loaded is None else self.loaded
+        """All its patches."""
+        return _reload(self.path, self.options, self.key) if self.loaded is None else self.loaded
 
-    def __reduce__(self) -> tuple[type["Source"], tuple[object, ...]]:
-        return Source, (self.path, self.options, self.key, None)
+    def __reduce__(self) -> tuple[type["SharedData"], tuple[object, ...]]:
+        return SharedData, (self.path, self.options, self.key, None)
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
-    """Some positions in a Source."""
+class Subset:
+    """Some rows of shared data, such as one fold."""
 
-    source: Source
+    data: SharedData
     rows: Rows
 
     @property
     def patches(self) -> PatchSet:
-        return self.source.patches.take(self.rows)
+        """The patches in those rows."""
+        return self.data.patches.take(self.rows)
+
+    @property
+    def key(self) -> str:
+        """A digest of the patches. It is taken once, though every method and budget asks for the same fold's."""
+        which = digest(self.rows.tobytes())
+        if which not in self.data.subset_keys:
+            self.data.subset_keys[which] = self.patches.key
+        return self.data.subset_keys[which]
 
 
-def open_source(path: str, **options: Any) -> Source:
-    """`options` are those of `load`."""
+def open_shared(path: str, **options: Any) -> SharedData:
+    """Load the data at `path`. `options` are those of `load`."""
     patches = load(path, **options)
-    return Source(path, tuple(options.items()), patches.key, patches)
+    return SharedData(path, tuple(options.items()), patches.key, patches)
 
 
-@lru_cache(SETS_KEPT_BY_A_WORKER)
-def _reloaded(path: str, options: _Options, key: str) -> PatchSet:
+@lru_cache(4)  # training, validation, test and weak data
+def _reload(path: str, options: tuple[tuple[str, Any], ...], key: str) -> PatchSet:
     patches = load(path, **dict(options))
     if patches.key != key:
         raise InputError(f"{path}: the data changed after the plan started. Run the command again.")

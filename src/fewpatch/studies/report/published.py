@@ -9,7 +9,7 @@ from fewpatch.studies.plan import Budget
 BUILT_IN = Path(__file__).with_name("published_tables")
 
 
-class Figure(Settings):
+class PublishedScore(Settings):
     """Accuracy in per cent, as printed."""
 
     method: str
@@ -19,17 +19,15 @@ class Figure(Settings):
 
 
 class Published(Settings):
-    """`all_labels` is the labels a class that the budget "all" came to there."""
+    """A paper's table. `all_labels` is the labels a class that the budget "all" came to there."""
 
     citation: str
     all_labels: int
-    figures: tuple[Figure, ...]
-
-    def labels_per_class(self, figure: Figure) -> int:
-        return self.all_labels if figure.budget == "all" else figure.budget
+    figures: tuple[PublishedScore, ...]
 
 
 def load_published(name: str) -> Published:
+    """The built-in table of that name."""
     names = sorted(path.stem for path in BUILT_IN.glob("*.toml"))
     if name not in names:
         raise InputError(f"`published` is {name!r} in the plan, and there is no such table. Use {', '.join(names)}.")

@@ -1,25 +1,18 @@
 """What a study found and how, in sentences."""
 
 import math
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 from fewpatch.console import counted
-from fewpatch.settings import merged
 from fewpatch.studies.layout import Study
-from fewpatch.studies.report.scores import difference
+from fewpatch.studies.report.scores import measure_difference
 
 WORTHWHILE_GAIN = 0.01
 
 
-def metric_name(study: Study) -> str:
-    return study.plan.statistics.metric.replace("_", " ")
-
-
-def design(study: Study) -> str:
+def describe_design(study: Study) -> str:
+    """The data, the split and the seeds."""
     plan, labelled = study.plan, study.data.labelled()
     folds = len(study.splits) // len(plan.seeds)
     first = "the first " if plan.first_folds == folds else ""
@@ -30,13 +23,12 @@ def design(study: Study) -> str:
         "fixed": f"a fixed test set of {counted(len(study.splits[0].test), 'patch')}",
     }[study.protocol]
     cap = f" Each test set is cut to at most {plan.max_test:,} patches, drawn at random." if plan.max_test else ""
-    return (
-        f"{len(labelled):,} labelled patches in {len(labelled.classes)} classes; {how}; "
-        f"{counted(len(plan.seeds), 'seed')}.{cap}"
-    )
+    patches = f"{len(labelled):,} labelled patches in {len(labelled.classes)} classes"
+    return f"{patches}; {how}; {counted(len(plan.seeds), 'seed')}.{cap}"
 
 
-def about_tests(study: Study) -> str:
+def describe_tests(study: Study) -> str:
+    """Where the p-values come from."""
     settings, fixed = study.plan.statistics, study.protocol == "fixed"
     if settings.test == "welch":
         test = "Welch's test, which takes the runs to be independent"
@@ -49,7 +41,7 @@ def about_tests(study: Study) -> str:
     return f"The p-values are two-sided, from {test}. They are {adjusted}.{scope}"
 
 
-def more_labels(study: Study, cells: pd.DataFrame, summary: pd.DataFrame) -> str | None:
+def judge_more_labels(study: Study, results: pd.DataFrame, summary: pd.DataFrame) -> str | None:
     """Whether the method that ends highest was still gaining over its last step.
 
     None without two label counts, and where the plan's question is which of several methods is best.
@@ -62,8 +54,9 @@ def more_labels(study: Study, cells: pd.DataFrame, summary: pd.DataFrame) -> str
     if len(curve) < 2:
         return None
     before, after = curve.iloc[-2], curve.iloc[-1]
-    own = cells[cells["method"] == method]
-    gain = difference(study, *(own[own["labels_per_class"] == end["labels_per_class"]] for end in (after, before)))
+    own = results[results["method"] == method]
+    more, fewer = (own[own["labels_per_class"] == end["labels_per_class"]] for end in (after, before))
+    gain = measure_difference(study, more, fewer)
     if gain.low > 0 and gain.mean >= WORTHWHILE_GAIN:
         verdict = "More labels will probably help"
     elif gain.high < WORTHWHILE_GAIN or gain.low > 0:
@@ -76,52 +69,5 @@ def more_labels(study: Study, cells: pd.DataFrame, summary: pd.DataFrame) -> str
     interval = "" if math.isnan(gain.low) else f" (95% interval {100 * gain.low:+.1f} to {100 * gain.high:+.1f})"
     return (
         f"{verdict}: going from {before['labels']:,.0f} to {after['labels']:,.0f} labels changed the mean "
-        f"{metric_name(study)}{whose} by {100 * gain.mean:+.1f} points{interval}."
+        f"{study.metric_name}{whose} by {100 * gain.mean:+.1f} points{interval}."
     )
-
-
-def methods(study: Study) -> list[tuple[str, str]]:
-    """Each method's name, and what it is as it ran."""
-    encoders = {job.path: job for job in study.pretrainings}
-    first_cells = {cell.method: cell for cell in reversed(study.cells)}
-    described = []
-    for method in study.plan.chosen:
-        recipe = first_cells[method.name].recipe
-        parts = [f"Recipe {recipe.name}"]
-        if method.recipe_for_all:
-            parts[0] += f" ({Path(method.recipe_for_all).stem} with all labels)"
-        if recipe.init_file is None:
-            parts.append(
-                f"{recipe.encoder.backbone} with {'random' if recipe.init == 'random' else 'published'} weights"
-            )
-        elif (job := encoders.get(recipe.init_file)) and job.recipe.loop:
-            weak = (
-                f"{job.steps:,} steps of {job.recipe.loop.objective} on {counted(len(job.weak.patches), 'weak image')}"
-            )
-            parts.append(f"{job.recipe.encoder.backbone} after {weak}")
-        else:
-            parts.append(f"the encoder {recipe.init_file.name}")
-        if method.steps_as:
-            parts.append(f"as many steps as {method.steps_as} takes with its pre-training")
-        parts.append(
-            {
-                "random": "labels drawn at random from each class",
-                "blind": "as many labels in all, drawn at random whatever their class",
-                "suggested": f"as many labels in all, suggested in {counted(method.rounds, 'round')}",
-            }[method.labels]
-        )
-        if method.unlabelled:
-            parts.append("the rest of the training fold as unlabelled patches")
-        changes = merged(merged({}, study.plan.changes), method.changes)
-        if recipe.loop is None:
-            changes.pop("loop", None)
-        described.append((method.name, "; ".join([*parts, *_flat(changes)]) + "."))
-    return described
-
-
-def _flat(table: Mapping[str, Any], within: str = "") -> Iterator[str]:
-    for key, value in table.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{within}{key}.")
-        elif key != "init":
-            yield f"{within}{key} = {value}"
