@@ -15,7 +15,7 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from fewpatch.patches.loading import load
+from fewpatch.commands.load import load
 from fewpatch.storage.files import atomic
 
 GLASS = -1

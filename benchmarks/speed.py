@@ -83,7 +83,7 @@ def decoding_rate(read, items):
 def slide_facts(path, model, mpp=None):
     """The number of tissue tiles, and tiles a second of reading alone."""
     model = fewpatch.load_model(model)
-    tiles = tile_slide(fewpatch.Slide(path, mpp), size_px=model.size_px, at_mpp=model.mpp)[1]
+    tiles = tile_slide(fewpatch.Slide(path, mpp), model.size_px, model.mpp, model.size_px, "detect")[1]
     parts = np.array_split(np.arange(min(len(tiles), 1024)), 16)
     return len(tiles), decoding_rate(tiles.read, parts) * min(len(tiles), 1024) / 16
 

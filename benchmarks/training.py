@@ -16,12 +16,12 @@ import torch
 import torchvision
 from torchvision import transforms
 
+from fewpatch.commands.load import load
 from fewpatch.inference.devices import has_bf16, pick_device
-from fewpatch.patches.loading import load
 from fewpatch.training.finetune.batches import BatchSource
-from fewpatch.training.finetune.step import COMPILE_FROM_IMAGES, Step
+from fewpatch.training.finetune.step import COMPILE_FROM_IMAGES, Network, Step
 from fewpatch.training.recipe import load_recipe
-from fewpatch.training.start import new_model, prepare_start, resolve_objective
+from fewpatch.training.start import prepare_start
 
 
 def stock(folder, side, batch, device, tuned=False):
@@ -61,8 +61,8 @@ def stock(folder, side, batch, device, tuned=False):
 def ours(patches, batch, device, images=0, bare=False):
     recipe = load_recipe("paper-pcam", {"loop.batch": batch})
     start = prepare_start(recipe, patches, patches.size_px, 0)
-    loop = resolve_objective(recipe.loop, start)
-    model = new_model(start.encoder, loop, patches, patches.size_px).train()
+    loop = start.loop
+    model = Network(start.encoder, start.new_head(len(patches.classes)), patches.size_px).train()
     feed = BatchSource(patches, patches.size_px, loop, recipe.augment, 0, device)
     step, batches = Step(model, loop, feed.settings, device, images), feed.batches(0, 10**7)
     if bare:

@@ -15,12 +15,12 @@ import numpy as np
 import pandas as pd
 from mosaic import GLASS, disc, write_mosaic
 
+from fewpatch.commands.load import load
 from fewpatch.commands.predict import predict
 from fewpatch.commands.train import train
 from fewpatch.commands.verdict import verdict_predict, verdict_train
+from fewpatch.evaluation.intervals import wilson
 from fewpatch.maps.verdict.labels import choose_lesion
-from fewpatch.maps.verdict.model import wilson_interval
-from fewpatch.patches.loading import load
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.patches.splits import draw_labels
 from fewpatch.storage.files import write_csv
@@ -84,7 +84,7 @@ def run(options: argparse.Namespace, out: Path) -> None:
     called = verdict_predict(verdict.path, out / "test-heatmaps", out / "verdicts").table
     results = cohorts["test"].merge(called.rename(columns={"label": "call"}), on="slide")
     right, positive = results["call"] == results["label"], results["label"] == "tumour"
-    low, high = wilson_interval(right.mean(), len(right))
+    low, high = wilson(right.mean(), len(right))
 
     print(
         results[["slide", "label", "planted", "call", "probability", "lesion_count", "largest_area_mm2"]].to_string(

@@ -22,12 +22,12 @@ import numpy as np
 import tifffile
 from PIL import Image
 
+from fewpatch.commands.load import load
 from fewpatch.inference.features import extract_features
 from fewpatch.inference.projection import ProjectionSettings
 from fewpatch.model.encoder import EncoderSettings, new_encoder
-from fewpatch.patches.loading import load
-from fewpatch.patches.sources.slides import SlideOptions
-from fewpatch.retrieval.pool import learn_pool_projection
+from fewpatch.patches.options import SlideOptions
+from fewpatch.retrieval.pool import sample_pool
 from fewpatch.retrieval.search import top_rows
 from fewpatch.training.recipe import load_recipe
 from fewpatch.viewer.labels import MAX_FITTED_LABELS
@@ -136,8 +136,8 @@ def neighbours(data, mpp):
     """The share of each labelled patch's ten nearest, itself left out, that have its class."""
     patches = load(data, mpp=mpp).labelled()
     encoder = new_encoder(EncoderSettings(), patches.size_px)
-    embeddings = learn_pool_projection(encoder, patches, ProjectionSettings(), "auto")[0](
-        extract_features(encoder, patches)
+    embeddings = sample_pool(encoder, patches, ProjectionSettings(), "auto").fit_projection()(
+        extract_features(encoder, patches).features
     )
     results = {"patches": len(patches)}
     for name, groups in ("same_class", np.arange(len(patches))), ("same_class_on_other_slides", patches.groups):

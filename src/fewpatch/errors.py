@@ -6,12 +6,12 @@ DISK_FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 class FewpatchError(Exception):
-    """A failure that the user can act on. The command line prints it without a traceback."""
+    """A failure that the user can act on, such as a full GPU. The command line prints it and exits with 1."""
 
     exit_code = 1
 
 
 class InputError(FewpatchError):
-    """The data, the settings or the output path cannot be used as given."""
+    """The data, the settings or the output path cannot be used as given. The command line exits with 2."""
 
     exit_code = 2

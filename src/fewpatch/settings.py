@@ -21,6 +21,7 @@ S = TypeVar("S", bound=Settings)
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """A TOML file's values, or an InputError that says what is wrong with it."""
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -29,7 +30,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: not a TOML file in UTF-8 ({error}). Correct it there.") from None
 
 
-def merged(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def merge_settings(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """`values` with `changes` laid over them. Tables merge, and a key may be dotted: `loop.steps`."""
     result = dict(values)
     for dotted, value in changes.items():
@@ -37,12 +38,12 @@ def merged(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, A
         if rest:
             value = {rest: value}
         if isinstance(value, Mapping):
-            value = merged(result[key] if isinstance(result.get(key), Mapping) else {}, value)
+            value = merge_settings(result[key] if isinstance(result.get(key), Mapping) else {}, value)
         result[key] = value
     return result
 
 
-def validated(kind: type[S], values: Mapping[str, Any], origin: object) -> S:
+def validate_settings(kind: type[S], values: Mapping[str, Any], origin: object) -> S:
     """Build `kind` from `values`, or say what is wrong with each key of the file or name `origin`."""
     try:
         return kind.model_validate(values)
@@ -54,7 +55,9 @@ def validated(kind: type[S], values: Mapping[str, Any], origin: object) -> S:
             key = ".".join(map(str, fault["loc"]))
             if fault["type"] == "extra_forbidden":
                 close = difflib.get_close_matches(str(fault["loc"][-1]), known - {fault["loc"][-1]}, n=1)
-                faults.append(f"unknown key `{key}` ({f'did you mean `{close[0]}`?' if close else 'remove it'})")
+                hint = f"did you mean `{close[0]}`?" if close else "remove it"
+                faults.append(f"unknown key `{key}` ({hint})")
             else:
-                faults.append(f"{f'`{key}`: ' if key else ''}{fault['msg'].removeprefix('Value error, ')}")
+                cause = fault["msg"].removeprefix("Value error, ")
+                faults.append(f"`{key}`: {cause}" if key else cause)
         raise InputError(f"{origin}: {'; '.join(faults)}.") from None

@@ -10,7 +10,7 @@ from typer.main import get_command
 import fewpatch
 from fewpatch.cli import main
 from fewpatch.cli.commands import app
-from fewpatch.cli.options import assignments
+from fewpatch.cli.options import parse_assignments
 
 TINY = ["--init", "random", "--backbone", "test_resnet", "--set", "encoder.input_px=[16, 64]"]
 
@@ -32,7 +32,7 @@ def test_every_option_reaches_its_function_with_the_same_default():
     commands = dict(get_command(app).commands)
     commands |= {f"verdict_{name}": command for name, command in commands.pop("verdict").commands.items()}
     commands["manage_cache"] = commands.pop("cache")
-    gathered = {"tissue", "unannotated", "annotation_offset", "executor", "jobs", "slurm"}
+    gathered = {"tissue", "unannotated", "annotation_offset", "executor", "jobs", "slurm", "set"}
     for name, command in commands.items():
         parameters = inspect.signature(getattr(fewpatch, name)).parameters
         for option in command.params:
@@ -43,7 +43,14 @@ def test_every_option_reaches_its_function_with_the_same_default():
 
 def test_settings_are_typed_where_they_can_be():
     given = ["a.b=3", "c=[1, 2]", "d=false", "e=resnet18", "time=01:30:00", "f=x=y"]
-    assert assignments(given) == {"a.b": 3, "c": [1, 2], "d": False, "e": "resnet18", "time": "01:30:00", "f": "x=y"}
+    assert parse_assignments(given) == {
+        "a.b": 3,
+        "c": [1, 2],
+        "d": False,
+        "e": "resnet18",
+        "time": "01:30:00",
+        "f": "x=y",
+    }
 
 
 def test_the_main_job_in_a_folder_with_spaces_and_accents(tmp_path, capsys):

@@ -177,7 +177,7 @@ def test_pretraining_is_shared_and_the_long_start_matches_its_steps(files, tmp_p
     outcomes, fit_encoder = [], tasks.fit_encoder
 
     def recorded(*arguments, **options):
-        outcomes.append((fitted := fit_encoder(*arguments, **options)).outcome)
+        outcomes.append((fitted := fit_encoder(*arguments, **options)).log)
         return fitted
 
     monkeypatch.setattr(tasks, "fit_encoder", recorded)
@@ -215,7 +215,7 @@ def test_a_failed_run_does_not_stop_the_others(files, tmp_path, monkeypatch):
     assert "no &lt;luck&gt;" in (tmp_path / "report.html").read_text(encoding="utf-8")
     with pytest.raises(FewpatchError, match=r"Every run failed.*no <luck>"):
         run(files, tmp_path, TUNED | {"pretrain": {}})
-    assert not (tmp_path / "results.csv").exists()
+    assert set(pd.read_csv(tmp_path / "results.csv")["method"]) == {"frozen"}  # it has no finished successor
 
 
 def test_a_fold_without_a_class_maps_probabilities_by_name(files, tmp_path):
@@ -278,9 +278,9 @@ def test_users_text_stays_text(files, tmp_path):
 
 
 def test_a_newer_run_is_refused_by_name(tmp_path):
-    header = {"fewpatch": json.dumps({"format": "cell", "version": 2})}
+    header = {"fewpatch": json.dumps({"format": "cell", "version": 99})}
     safetensors.numpy.save_file({"x": np.zeros(1)}, tmp_path / "cell.safetensors", header)
-    with pytest.raises(InputError, match="cell format 2 is newer"):
+    with pytest.raises(InputError, match="cell format 99 is newer"):
         read_result(tmp_path / "cell.safetensors")
 
 

@@ -7,9 +7,9 @@ import pytest
 import tiny
 
 from fewpatch.commands.evaluate import evaluate
+from fewpatch.commands.load import load
 from fewpatch.errors import InputError
 from fewpatch.model.model import load_model
-from fewpatch.patches.loading import load
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,7 @@ def test_overlap_is_named_by_role_and_the_rest_is_scored(model, tmp_path):
     rows.loc[len(rows)] = [str(tmp_path / "renamed.png"), "dark", "case-1-2"]
     rows.to_csv(tmp_path / "sheet.csv", index=False)
     adapted, patches = load_model(model), load(tmp_path / "sheet.csv")
-    adapted.seen = adapted.seen.including(patches.take(patches.table["slide"] == "case-1-1"), "unlabelled")
+    adapted.leakage = adapted.leakage.including(patches.take(patches.table["slide"] == "case-1-1"), "unlabelled")
     found, metrics, page = run(adapted, tmp_path / "sheet.csv", tmp_path / "out")
     assert metrics["overlap"] == {
         "labelled": {"patches": 7, "same_pixels": 1, "slides": ["case-0-3"], "patients": []},
@@ -82,7 +82,7 @@ def test_patients_are_resampled_and_their_overlap_is_found(model, tmp_path):
     patients.write_text("slide,patient\n" + "".join(f"case-1-{n},00{n // 2}\n" for n in range(4)), encoding="utf-8")
     known, one = load_model(model), load(sheet, patients=patients).take([0])
     one.table[["key", "slide"]] = "another"
-    known.seen = known.seen.including(one, "labelled")
+    known.leakage = known.leakage.including(one, "labelled")
     _, metrics, _ = run(known, sheet, tmp_path / "out", patients=patients)
     assert (metrics["intervals"]["unit"], metrics["intervals"]["units"]) == ("patient", 2)
     assert metrics["overlap"]["labelled"] == {"patches": 12, "same_pixels": 0, "slides": [], "patients": ["000"]}

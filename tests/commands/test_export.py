@@ -129,7 +129,7 @@ def test_refusals_write_nothing(tmp_path):
 
 
 def test_an_export_that_differs_is_not_kept(tmp_path, monkeypatch):
-    monkeypatch.setattr(export_traced, "resampling", lambda old, new: np.eye(new, old, dtype=np.float32))
+    monkeypatch.setattr(export_traced, "resampling_matrix", lambda old, new: np.eye(new, old, dtype=np.float32))
     with pytest.raises(FewpatchError, match="nothing was written"):
         export(random_model(backbone="test_vit"), tmp_path, to="onnx")
     assert not list(tmp_path.glob("[!.]*"))

@@ -11,10 +11,10 @@ import pytest
 from PIL import Image
 
 from fewpatch.commands.fetch import fetch
+from fewpatch.commands.load import load
 from fewpatch.errors import FewpatchError, InputError
 from fewpatch.patches import downloads as fetching
 from fewpatch.patches.downloads import CRC_ARCHIVE, CRC_CLASSES, PCAM_PREFIX
-from fewpatch.patches.loading import load
 
 
 @pytest.fixture(autouse=True)

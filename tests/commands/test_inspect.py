@@ -71,7 +71,7 @@ def test_slides_get_masks_with_their_annotations_in_place(tmp_path):
 def test_a_sheet_is_named_as_the_source_of_its_resolutions(tmp_path):
     made.write_slide(tmp_path / "plain.tif", mpp=None)
     (tmp_path / "sheet.csv").write_text("path,label,mpp\nplain.tif,tumour,0.5\n", encoding="utf-8")
-    assert inspect(tmp_path / "sheet.csv", patch_size=made.CELL).resolutions == {"0.5 µm/px from the sheet": 1}
+    assert inspect(tmp_path / "sheet.csv", patch_size=made.CELL).resolutions == {"0.5 µm/px from the table": 1}
 
 
 def test_torch_is_never_imported(tmp_path):

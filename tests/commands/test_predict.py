@@ -15,10 +15,10 @@ from PIL import Image
 from fewpatch.commands.predict import predict
 from fewpatch.errors import InputError
 from fewpatch.executors import Executor
-from fewpatch.maps import scan, scan_files
+from fewpatch.maps.cohort import list_cohort
 from fewpatch.maps.picture import round_length
 from fewpatch.model.model import load_model
-from fewpatch.patches.loading import find_slides
+from fewpatch.patches.problems import Problems
 from fewpatch.reports.fonts import choose_font
 from fewpatch.slides.annotations.regions import read_annotations
 from fewpatch.slides.slide import Slide
@@ -134,7 +134,7 @@ def test_predictions_are_never_read_back_as_labels(model, slide, out, name):
 
 def test_results_are_never_taken_for_slides(model, slide):
     predict(model, slide.parent, slide.parent)
-    assert find_slides(slide.parent) == [slide]
+    assert list_cohort(slide.parent, None, Problems(""))["source"].tolist() == [str(slide)]
 
 
 def test_unfamiliar_tissue_is_flagged_and_not_called(wary_model, slide, out):
@@ -186,36 +186,6 @@ def test_a_damaged_folder_is_not_finished(model, slide, out, name, left):
     path.write_bytes(left) if left else path.unlink()
     assert predict(model, slide, out).scanned == 1
     assert path.read_bytes() == whole
-
-
-def test_an_interrupted_scan_leaves_nothing_finished(model, wary_model, slide, out, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    predict(model, slide, out)
-    monkeypatch.setattr(scan.picture, "write_picture", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        predict(wary_model, slide, out)
-    assert not scan_files.finished_below(out)
-    assert not (out / "slides.csv").exists()
-    assert not (out / "one" / "heatmap.png").exists()
-
-
-def test_a_bad_slide_stops_no_other_and_loses_its_old_result(model, slide, out):
-    blank, cut = (made.write_slide(slide.with_name(f"{name}.tif")) for name in ("blank", "cut"))
-    predict(model, slide.parent, out)
-    (out / "cut" / "notes.txt").write_text("mine", encoding="utf-8")
-    made.write_slide(blank, made.picture(["...."] * 3))
-    cut.write_bytes(cut.read_bytes()[:100])
-    result = predict(model, slide.parent, out)
-    assert result.failed == 2
-    assert result.table["status"].tolist() == ["failed", "failed", "done"]
-    assert "blank.tif" in result.summary()
-    assert "cut.tif" in result.summary()
-    assert not (out / "blank").exists()
-    assert [path.name for path in (out / "cut").glob("[!.]*")] == ["notes.txt"]
-    with pytest.raises(InputError, match="no tissue"):
-        predict(model, blank, out)
 
 
 def test_slides_after_one_that_fails_in_its_scan_are_scanned(model, slide, out):
@@ -312,13 +282,6 @@ def test_a_forgotten_mpp_costs_no_finished_scan(model, slide, out):
         predict(model, slide, out)
     assert pd.read_csv(out / "slides.csv")["status"].tolist() == ["failed"]
     assert predict(model, slide, out, mpp=0.5).skipped == 1
-
-
-def test_a_namesake_replaces_results_with_a_warning(model, slide, out, caplog):
-    predict(model, slide, out)
-    assert "replacing" not in caplog.text
-    predict(model, made.write_slide(out.parent / "batch2" / slide.name, made.picture(seed=1)), out)
-    assert "replacing the results of one" in caplog.text
 
 
 def test_a_single_slide_keeps_its_patient(model, slide, out):

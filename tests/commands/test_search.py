@@ -5,9 +5,9 @@ import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fewpatch.commands.load import load
 from fewpatch.commands.search import search
 from fewpatch.errors import InputError
-from fewpatch.patches.loading import load
 from fewpatch.retrieval.search import top_rows
 
 

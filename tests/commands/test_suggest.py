@@ -6,10 +6,10 @@ import pytest
 import tiny
 from PIL import Image
 
+from fewpatch.commands.load import load
 from fewpatch.commands.suggest import suggest
 from fewpatch.commands.train import train
 from fewpatch.errors import InputError
-from fewpatch.patches.loading import load
 
 
 @pytest.fixture(scope="module")
@@ -75,3 +75,28 @@ def test_refusals(tmp_path, model, name, count, message):
     folder, _ = tiny.write_patches(tmp_path / "data", per_class=1)
     with pytest.raises(InputError, match=message):
         suggest(folder, tmp_path / name, n=count, model=model)
+
+
+def test_labelled_rows_are_not_offered_and_added_columns_are_not_erased(tmp_path):
+    _, path = tiny.write_patches(tmp_path / "data", per_class=3)
+    table = pd.read_csv(path)
+    table.loc[[1, 5], "label"] = ""
+    table.to_csv(path, index=False)
+    options = {"n": 5, "backbone": "test_resnet", "patch_size": 32}
+    offered = suggest(path, tmp_path / "next.csv", **options).table
+    assert set(offered["path"]) == set(table["path"][[1, 5]])
+    offered.assign(comment="ask").to_csv(tmp_path / "next.csv", index=False)
+    with pytest.raises(InputError, match="other changes"):
+        suggest(path, tmp_path / "next.csv", **options)
+
+
+def test_boxes_classified_in_place_are_kept(tmp_path):
+    slide, options = (
+        made_slides.write_slide(tmp_path / "slides" / "a.tif"),
+        {"n": 2, "backbone": "test_resnet", "patch_size": 64},
+    )
+    [boxes] = suggest(slide, tmp_path / "next.csv", **options).qupath.iterdir()
+    classified = boxes.read_text().replace('"name"', '"classification":{"name":"a"},"name"')
+    boxes.write_text(classified)
+    suggest(slide, tmp_path / "next.csv", **options)
+    assert classified in [path.read_text() for path in boxes.parent.iterdir()]

@@ -3,17 +3,22 @@ import socket
 import subprocess
 import sys
 
+import made_slides as made
 import pytest
 import safetensors.torch
 import tiny
 import torch
 
+from fewpatch.commands.load import load
 from fewpatch.commands.pretrain import pretrain
 from fewpatch.commands.train import train
 from fewpatch.errors import FewpatchError, InputError
 from fewpatch.inference import features as embeddings
 from fewpatch.model.model import load_model
-from fewpatch.storage.files import exclusive
+from fewpatch.patches.field_of_view import FieldOfView
+from fewpatch.patches.loading import open_data
+from fewpatch.patches.options import DataOptions, SlideOptions
+from fewpatch.storage.outputs import exclusive
 
 
 @pytest.fixture
@@ -172,3 +177,19 @@ def test_data_that_would_go_unused_is_refused(data, tmp_path):
         train(data[0], tmp_path / "m", recipe=tiny.recipe("paper-crc"), unlabelled=data[0])
     with pytest.raises(InputError, match="validation data has no labels"):
         train(data[0], tmp_path / "m", recipe=tiny.recipe("pi"), validation=data[0] / "pink")
+
+
+def test_several_data_train_as_one_and_namesakes_stay_apart(tmp_path):
+    folders = [made.annotated_slide(tmp_path / f"P{seed}" / "HE.tif", seed=seed).parent for seed in range(2)]
+    (tmp_path / "more.csv").write_text("path,x,y,label\nP0/HE.tif,70,70,A\nP1/HE.tif,64,64,a\n")
+    options = {"recipe": tiny.recipe(), "patch_size": 64}
+    trained = train([*folders, tmp_path / "more.csv"], tmp_path / "m", **options)
+    assert trained.model.provenance["labels"] == {"a": 2 * len(made.cells("a")) + 1, "b": 2 * len(made.cells("b"))}
+    assert "by slide in 2 folds" in str(trained.estimate)
+
+
+def test_the_command_and_the_function_draw_the_same_tiles_for_a_seed(tmp_path):
+    slide = made.annotated_slide(tmp_path / "a.tif", ["a" * 24, "b" * 24] * 2)  # over 2,000 tiles of 8 px a class
+    keys = [open_data(slide, DataOptions(None, FieldOfView(8), seed=seed)).key for seed in (3, 3, 4)]
+    assert keys[0] == keys[1] != keys[2]
+    assert load(slide, size_px=8, slide_options=SlideOptions(seed=3)).key == keys[0]

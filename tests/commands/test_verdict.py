@@ -11,9 +11,10 @@ import shapely
 from fewpatch.commands.predict import predict
 from fewpatch.commands.verdict import verdict_predict, verdict_train
 from fewpatch.errors import InputError
+from fewpatch.evaluation.intervals import wilson
 from fewpatch.maps.verdict.labels import choose_lesion
 from fewpatch.maps.verdict.lesions import FEATURES
-from fewpatch.maps.verdict.model import fit_linear, held_out_calls, load_verdict_model, wilson_interval
+from fewpatch.maps.verdict.model import cross_validate_slides, fit_linear, load_verdict_model
 from fewpatch.slides.annotations.regions import read_annotations
 
 LAYOUTS = {"clear": ("bbbb", "bbbb"), "micro": ("abbb", "bbbb"), "macro": ("aaab", "aaab")}
@@ -119,14 +120,14 @@ def test_unusable_labels(heatmaps, tmp_path, more, options, message):
 
 def test_only_a_verdict_model_is_replaced(heatmaps, tmp_path):
     labels = write_labels(tmp_path / "labels.csv")
-    with pytest.raises(InputError, match="not a verdict model"):
+    with pytest.raises(InputError, match="not a fewpatch verdict model"):
         verdict_train(heatmaps, labels, labels)
 
 
 @pytest.mark.parametrize(
     "change, message",
     [
-        ({"version": 2}, "format 2 is newer"),
+        ({"version": 99}, "format 99 is newer"),
         ({"classes": ["a", "b"]}, "do not match"),
         ({"format": 1}, "not a verdict"),
     ],
@@ -172,8 +173,8 @@ def test_folds_keep_a_patients_slides_together():
     """The labels are noise, so only a patient's other slides could give them away."""
     patients = np.arange(12).repeat(8)
     features, targets = np.random.default_rng(0).exponential(size=(12, len(FEATURES)))[patients], patients % 2
-    assert (held_out_calls(features, targets, np.arange(96), 0.1, 5, 0) == targets).mean() > 0.9
-    assert (held_out_calls(features, targets, patients, 0.1, 5, 0) == targets).mean() < 0.75
+    assert (cross_validate_slides(features, targets, np.arange(96), 5, 0.1, True, 0)[0] == targets).mean() > 0.9
+    assert (cross_validate_slides(features, targets, patients, 5, 0.1, True, 0)[0] == targets).mean() < 0.75
 
 
 @pytest.mark.parametrize("right, trials", [(0, 6), (7, 10), (20, 20)])
@@ -181,7 +182,7 @@ def test_the_interval_is_wilsons(right, trials):
     from scipy.stats import binomtest
 
     expected = tuple(binomtest(right, trials).proportion_ci(method="wilson"))
-    assert wilson_interval(right / trials, trials) == pytest.approx(expected, abs=1e-4)
+    assert wilson(right / trials, trials) == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["taught", "old/taught.tif"])

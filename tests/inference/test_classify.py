@@ -59,7 +59,7 @@ def test_results_do_not_depend_on_earlier_work(case, monkeypatch):
     monkeypatch.setattr(runtime, "INT8_PATCHES", 200)
     monkeypatch.setattr(module, "MAX_MEAN_DRIFT", 1)
     first = classify(model, patches.take(np.arange(200)), "cpu")
-    runtime._kept.clear()
+    runtime.cached_runtime.cache_clear()
     classify(model, patches.take(np.arange(500, 800)), "cpu")
     np.testing.assert_array_equal(
         classify(model, patches.take(np.arange(200)), "cpu").probabilities, first.probabilities

@@ -6,13 +6,12 @@ import pytest
 import tiny
 import torch
 
+from fewpatch.commands.load import load
 from fewpatch.inference import features as embeddings
 from fewpatch.inference.augmented_copies import augment_copies
-from fewpatch.inference.projection import AugmentedCopies, ProjectionSettings, fit_projection, sample_rows
+from fewpatch.inference.projection import FeatureSet, ProjectionSettings, sample_rows
 from fewpatch.model.encoder import EncoderSettings, new_encoder
-from fewpatch.patches.loading import load
-from fewpatch.patches.readers import joined
-from fewpatch.patches.sources.slide_reader import unreadable_rows
+from fewpatch.patches.readers import join_sets
 from fewpatch.storage import cache
 
 
@@ -20,6 +19,10 @@ from fewpatch.storage import cache
 def patches(tmp_path, monkeypatch):
     monkeypatch.setenv("FEWPATCH_CACHE", str(tmp_path / "cache"))
     return load(tiny.write_patches(tmp_path / "data")[0])
+
+
+def extract(encoder, patches):
+    return embeddings.extract_features(encoder, patches).features
 
 
 def encoder(seed=0):
@@ -30,42 +33,42 @@ def encoder(seed=0):
 def test_only_new_patches_are_computed_and_order_does_not_matter(patches, monkeypatch):
     made, counts, real = encoder(), [], embeddings.run_encoder
     monkeypatch.setattr(embeddings, "run_encoder", lambda r, some: counts.append(len(some)) or real(r, some))
-    first, order = embeddings.embed(made, patches.take(np.arange(10))), np.r_[np.arange(24)[::-1], 3]
-    mixed = embeddings.embed(made, patches.take(order))
+    first, order = extract(made, patches.take(np.arange(10))), np.r_[np.arange(24)[::-1], 3]
+    mixed = extract(made, patches.take(order))
     assert counts == [10, 14]
     assert (mixed[order < 10] == first[order[order < 10]]).all()
     cache.trim(0)
-    assert (embeddings.embed(made, patches)[order] == mixed).all()
-    assert (embeddings.embed(encoder(1), patches)[order] != mixed).any()
+    assert (extract(made, patches)[order] == mixed).all()
+    assert (extract(encoder(1), patches)[order] != mixed).any()
 
 
 @pytest.mark.parametrize("place", [3, 100, -5])
 def test_a_damaged_cache_is_computed_again(patches, place):
     made = encoder()
-    right = embeddings.embed(made, patches)
-    [(shard, _)] = cache.entries()
+    right = extract(made, patches)
+    [(shard, _)] = cache._list_entries()
     data = bytearray(shard.read_bytes())
     data[place] ^= 0x41
     shard.write_bytes(data)
-    assert (embeddings.embed(made, patches) == right).all()
-    assert (embeddings.embed(made, patches) == right).all()
+    assert (extract(made, patches) == right).all()
+    assert (extract(made, patches) == right).all()
 
 
 def test_the_cache_keeps_under_its_cap(patches, monkeypatch):
-    embeddings.embed(encoder(), patches)
-    [(old, size)] = cache.entries()
+    extract(encoder(), patches)
+    [(old, size)] = cache._list_entries()
     monkeypatch.setenv("FEWPATCH_CACHE_GB", str(1.5 * size / 1e9))
-    embeddings.embed(encoder(1), patches)
-    assert len(cache.entries()) == 1 and not old.exists()
+    extract(encoder(1), patches)
+    assert len(cache._list_entries()) == 1 and not old.exists()
 
 
 def test_a_cache_that_cannot_be_written_is_no_obstacle(patches, tmp_path, caplog):
     (tmp_path / "cache").write_text("a file where the folder should be")
-    assert np.isfinite(embeddings.embed(encoder(), patches)).all()
+    assert np.isfinite(extract(encoder(), patches)).all()
     assert "could not be cached" in caplog.text
 
 
-def test_a_view_depends_only_on_its_patch(patches):
+def test_an_augmented_copy_depends_only_on_its_patch(patches):
     of_all, of_one = augment_copies(patches, 2), augment_copies(patches.take([5]), 2)
     assert (of_all.read([5, 29]) == of_one.read([0, 1])).all()
     assert of_all.table["key"].iloc[[5, 29]].tolist() == of_one.table["key"].tolist()
@@ -77,16 +80,18 @@ def test_samples_of_overlapping_sets_agree(patches):
     assert set(chosen[chosen < 20]) <= set(sample_rows(patches.take(np.arange(20)), 6))
 
 
-def test_the_space_ignores_what_differs_between_views():
+def test_the_projection_ignores_what_differs_between_copies():
     rng = np.random.default_rng(0)
     tissue = np.repeat([[1.0], [-1.0]], 100, axis=0) + rng.normal(0, 0.1, (200, 2))
 
     def seen():
         return np.column_stack([tissue, rng.normal(0, 1, (200, 1)) * np.ones(30)]).astype(np.float16)
 
-    vectors, views = seen(), AugmentedCopies(np.arange(200), seen()[:, None])
+    vectors, copies = seen(), seen()[:, None]
     for invariance, alike in (0, False), (10, True):
-        space = fit_projection(vectors, views, ProjectionSettings(invariance=invariance))
+        space = FeatureSet(
+            vectors, vectors, np.arange(200), copies, ProjectionSettings(invariance=invariance)
+        ).fit_projection()
         assert ((space(vectors) * space(seen())).sum(1).mean() > 0.9) == alike
 
 
@@ -94,14 +99,14 @@ def test_a_damaged_tile_is_found_on_every_run_and_through_other_readers(patches,
     monkeypatch.setattr("fewpatch.patches.sources.slides.MAX_CHECKED_TILES", 0)
     slide = made_slides.corrupt_tile(made_slides.write_slide(tmp_path / "s.tif"), 128, 64)
     for _ in range(2):
-        tiles = joined([patches, load(load(slide, size_px=64, tiles="all"), size_px=32, at_mpp=1)])
-        embeddings.embed(encoder(), tiles)
-        assert tiles.table[["x", "y"]].iloc[unreadable_rows(tiles)].to_numpy().tolist() == [[128, 64]]
+        tiles = join_sets([patches, load(load(slide, size_px=64, tiles="all"), size_px=32, at_mpp=1)])
+        valid = embeddings.extract_features(encoder(), tiles).valid
+        assert tiles.table[["x", "y"]][~valid].to_numpy().tolist() == [[128, 64]]
 
 
 def test_a_stopped_run_keeps_what_it_computed(patches, monkeypatch):
     many = augment_copies(patches, 8)
     with closing(embeddings.stream_features(encoder(), many)) as stream:
-        rows, _ = next(stream)
+        rows = next(stream).rows
     monkeypatch.setattr(embeddings, "choose_runtime", None)
-    assert 0 < len(embeddings.embed(encoder(), many.take(rows))) < len(many)
+    assert 0 < len(extract(encoder(), many.take(rows))) < len(many)

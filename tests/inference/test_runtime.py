@@ -12,9 +12,10 @@ from fewpatch.inference import runtime
 from fewpatch.inference.devices import has_bf16, has_int8, has_onednn, pick_device
 from fewpatch.inference.int8_resnet import is_plain_resnet
 from fewpatch.inference.kernels import Int8, can_rebuild, weight_levels
-from fewpatch.inference.runtime import Runtime, cached_runtime, choose_runtime, prefetch, run_encoder
+from fewpatch.inference.runtime import Runtime, cached_runtime, choose_runtime, run_encoder
 from fewpatch.model.encoder import Encoder
 from fewpatch.model.pixels import to_unit
+from fewpatch.threads import map_in_threads
 
 CPU = torch.device("cpu")
 needs_bf16 = pytest.mark.skipif(not has_bf16(CPU), reason="this CPU has no bfloat16")
@@ -91,7 +92,7 @@ def test_rounding_errors_cancel_over_a_kernel():
 def test_features_come_in_order_over_many_chunks():
     pixels = random_pixels(2 * runtime.CPU_CHUNK + 5)
     run = cached_runtime(random_model().encoder, CPU, torch.float32)
-    assert torch.equal(torch.cat(list(run_encoder(run, patch_set(pixels)))), run(pixels))
+    assert torch.equal(torch.cat([features for _, features, _ in run_encoder(run, patch_set(pixels))]), run(pixels))
     assert not list(run_encoder(run, patch_set(pixels[:0])))
 
 
@@ -144,7 +145,7 @@ def test_ahead_keeps_order_and_works_only_a_little_ahead():
             made.append(number)
         return -number
 
-    results = prefetch(make, range(100), 2)
+    results = map_in_threads(make, range(100), 2)
     assert next(results) == 0
     assert len(made) <= 4
     assert list(results) == [-number for number in range(1, 100)]
@@ -159,5 +160,10 @@ def test_a_missing_device_is_refused(name):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 def test_a_gpu_gives_the_features_of_the_cpu():
     encoder, pixels = random_model().encoder, random_pixels(600)
-    found = torch.cat(list(run_encoder(Runtime(encoder, torch.device("cuda"), torch.float32), patch_set(pixels))))
+    found = torch.cat(
+        [
+            features
+            for _, features, _ in run_encoder(Runtime(encoder, torch.device("cuda"), torch.float32), patch_set(pixels))
+        ]
+    )
     torch.testing.assert_close(found, Runtime(encoder, CPU, torch.float32)(pixels), atol=0.02, rtol=0.02)

@@ -9,13 +9,14 @@ import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from made_models import bare_model
 from PIL import Image
 
 from fewpatch.errors import InputError
 from fewpatch.model.encoder import EncoderSettings, new_encoder
 from fewpatch.model.head import Head, HeadInfo
 from fewpatch.model.leakage_record import LeakageRecord
-from fewpatch.model.model import Model, load_model, read_model_header
+from fewpatch.model.model import MODEL_FORMAT, load_model
 from fewpatch.patches.patchset import PatchSet
 
 
@@ -37,7 +38,7 @@ def encoder(backbone, size_px, **options):
 )
 def test_a_model_survives_its_file(tmp_path_factory, classes, size_px, mpp, head):
     path, made = tmp_path_factory.mktemp("file") / "m", encoder("test_resnet", size_px)
-    model = Model(made, Head(head, made.width, len(classes)), tuple(classes), size_px, mpp)
+    model = bare_model(made, Head(head, made.width, len(classes)), tuple(classes), size_px, mpp)
     model.save(path)
     again, images = load_model(path), torch.rand(2, 3, size_px, size_px)
     assert (again.classes, again.size_px, again.mpp, again.key()) == (tuple(classes), size_px, mpp, model.key())
@@ -45,23 +46,32 @@ def test_a_model_survives_its_file(tmp_path_factory, classes, size_px, mpp, head
 
 
 def rewritten(source, path, change):
-    header = read_model_header(source)
+    header = MODEL_FORMAT.read_header(source)
     change(header)
     safetensors.torch.save_file(safetensors.torch.load_file(source), path, {"fewpatch": json.dumps(header)})
     return path
 
 
 def test_a_newer_format_is_refused_by_name(stored, tmp_path):
-    with pytest.raises(InputError, match="model format 2 is newer"):
-        load_model(rewritten(stored, tmp_path / "m", lambda header: header.update(version=2, novel=1)))
+    with pytest.raises(InputError, match="model format 99 is newer"):
+        load_model(rewritten(stored, tmp_path / "m", lambda header: header.update(version=99, novel=1)))
 
 
 def test_a_file_cannot_ask_for_another_file(stored, tmp_path):
     def change(header):
         header["encoder"]["backbone"]["arguments"]["checkpoint_path"] = str(stored)
 
+    header, arrays = MODEL_FORMAT.read(stored)
+    change(header)
+    MODEL_FORMAT.write(tmp_path / "m", header, arrays)
     with pytest.raises(InputError, match="not a network"):
-        load_model(rewritten(stored, tmp_path / "m", change))
+        load_model(tmp_path / "m")
+
+
+@pytest.mark.parametrize("change", [{"classes": ["pink", "pale", "dark"]}, {"mpp": 0.25}, {"version": 1}])
+def test_the_checksum_covers_the_header(stored, tmp_path, change):
+    with pytest.raises(InputError, match="damaged"):
+        load_model(rewritten(stored, tmp_path / "m", lambda header: header.update(change)))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 import pickle
 import unicodedata
+from pathlib import Path
+from types import SimpleNamespace
 
 import h5py
 import numpy as np
@@ -9,12 +11,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from fewpatch.commands.load import load
 from fewpatch.errors import InputError
-from fewpatch.patches import loading
+from fewpatch.inference.model_data import open_for_model
+from fewpatch.maps.cohort import list_cohort
 from fewpatch.patches import readers as decode
-from fewpatch.patches.field_of_view import for_model
-from fewpatch.patches.loading import find_slides, load
-from fewpatch.storage.files import output_folder
+from fewpatch.patches.options import DataOptions
+from fewpatch.patches.problems import Problems
+from fewpatch.patches.sources import slide_places
+from fewpatch.storage.outputs import output_folder
 
 
 def save(path, width=16, height=None, pixels=None):
@@ -36,8 +41,18 @@ def everything(patches):
     return patches.read(range(len(patches)))
 
 
+def find_slides(data):
+    cohort = list_cohort(data, None, Problems("", skip_bad=True))
+    return [] if cohort is None else list(map(Path, cohort["source"]))
+
+
+def for_model(patches, mpp):
+    model = SimpleNamespace(size_px=patches.size_px, mpp=mpp, classes=("a", "b"))
+    return open_for_model(patches, DataOptions(), model)
+
+
 def told(patches, words):
-    return sum(words in problem for problem in patches.problems)
+    return sum(words in problem.message for problem in patches.problems)
 
 
 @pytest.fixture
@@ -77,7 +92,7 @@ def test_oddities_are_told_and_logged(data, caplog):
     patches = load(data)
     assert patches.classes == ("a", "b", "train")
     assert [told(patches, words) for words in ("in empty", "loose.png", "no colour", "are splits")] == [1] * 4
-    assert caplog.messages == list(patches.problems)
+    assert caplog.messages == list(map(str, patches.problems))
 
 
 def test_bad_data_is_named(tmp_path):
@@ -253,7 +268,7 @@ def test_a_patients_sheet(data):
     labels = sheet(data / "s.csv", "path,label,slide\na/0.png,a,007\nb/0.png,b,7\n")
     patches = load(labels, patients=sheet(data / "p.csv", "Slide;Case\n7;P1\n007;P2\n"))
     assert patches.table["patient"].tolist() == ["P2", "P1"]
-    for rows, message in ("8,P\n", "none of the data's slides"), ("7,P\n7,Q\n", "line 3.*second patient"):
+    for rows, message in ("8,P\n", "none of the data's slides"), ("7,P\n7,Q\n", "line 3.*could be the slide of"):
         with pytest.raises(InputError, match=message):
             load(labels, patients=sheet(data / "p.csv", "slide,patient\n" + rows))
 
@@ -351,7 +366,7 @@ def test_a_position_off_its_slide_costs_only_that_slide(slides):
 
 
 def test_whole_slides_give_a_spread_of_double_tiles(slides, monkeypatch):
-    monkeypatch.setattr(loading, "MAX_WHOLE_TILES_PER_SLIDE", 4)
+    monkeypatch.setattr(slide_places, "MAX_WHOLE_TILES_PER_SLIDE", 4)
     patches = load(slides, whole=True, size_px=16)
     assert (patches.size_px, patches.table["slide"].tolist()) == (32, ["one"] * 4 + ["two"] * 4)
     assert patches.key == load(slides, whole=True, size_px=16).key
@@ -374,7 +389,7 @@ def test_slides_of_one_name_keep_their_own_patients(slides):
         (slides / folder / "HE.tif").write_bytes((slides / f"{name}.tif").read_bytes())
     sheet(slides / "patients.csv", "slide,patient\nP1/HE.tif,first\nD:\\scans\\P2\\HE.tif,second\n")
     table = load(slides, size_px=32, tiles="all").table
-    table = table[table["slide"] == "HE"]
+    table = table[table["id"].str.contains("HE")]
     assert set(zip(table["id"].str[:2], table["patient"], strict=True)) == {("P1", "first"), ("P2", "second")}
     sheet(slides / "patients.csv", "slide,patient\nx/HE.tif,first\ny/HE.tif,second\n")
     with pytest.raises(InputError, match="could be the slide of first, second"):

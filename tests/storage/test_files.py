@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fewpatch.errors import InputError
-from fewpatch.storage.files import atomic, csv_text, digest, output_folder, unescape_formula
+from fewpatch.storage.files import atomic, csv_text, digest, unescape_formula
+from fewpatch.storage.outputs import output_folder
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path):

@@ -7,9 +7,12 @@ import torch
 from fewpatch.inference.runtime import generate_patches
 from fewpatch.model.encoder import EncoderSettings, new_encoder
 from fewpatch.model.head import Head, HeadInfo
+from fewpatch.model.leakage_record import LeakageRecord
 from fewpatch.model.model import Model
+from fewpatch.model.out_of_distribution import OutOfDistribution
 from fewpatch.model.pixels import to_unit
 from fewpatch.patches.patchset import PatchSet
+from fewpatch.patches.readers import MemoryReader
 
 
 def random_pixels(count, side=32):
@@ -18,7 +21,12 @@ def random_pixels(count, side=32):
 
 def patch_set(pixels):
     table = pd.DataFrame({"key": [f"{row:032x}" for row in range(len(pixels))], "label": ""})
-    return PatchSet(table, (), pixels.shape[1], 0.5, pixels.__getitem__)
+    return PatchSet(table, (), pixels.shape[1], 0.5, MemoryReader(pixels))
+
+
+def bare_model(encoder, head, classes, side, mpp):
+    """A model that knows of no training data."""
+    return Model(encoder, head, classes, side, mpp, OutOfDistribution(encoder.width), LeakageRecord(), {})
 
 
 @torch.no_grad()
@@ -33,7 +41,7 @@ def random_model(backbone="test_resnet", side=32, head=None, classes=("a", "b", 
             module.weight.uniform_(0.5, 1)
     encoder.train()(images)
     head = Head(head or HeadInfo(), encoder.width, len(classes))
-    model = Model(encoder, head, classes, side, mpp)
+    model = bare_model(encoder, head, classes, side, mpp)
     if classes:
         head.bias -= model(images).mean(0)
         head.temperature *= model(images).std()

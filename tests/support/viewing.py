@@ -8,9 +8,9 @@ import httpx
 import numpy as np
 import tiny
 
+from fewpatch.commands.load import load
 from fewpatch.commands.view import view
 from fewpatch.model.model import load_model
-from fewpatch.patches.loading import load
 from fewpatch.viewer.server import listen, serving
 from fewpatch.viewer.session import Session, default_project, open_project
 

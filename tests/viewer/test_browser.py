@@ -13,8 +13,8 @@ import tiny
 import viewing
 from playwright.sync_api import expect, sync_playwright
 
+from fewpatch.commands.load import load
 from fewpatch.model.model import load_model
-from fewpatch.patches.loading import load
 
 MARKUP = "<img src=x onerror=alert(1)>"
 WIDTH, HEIGHT = 448, 320  # of the generated slides

@@ -8,8 +8,8 @@ import tiny
 from PIL import Image
 from viewing import opened
 
+from fewpatch.commands.load import load
 from fewpatch.errors import InputError
-from fewpatch.patches.loading import load
 from fewpatch.viewer import labels, session
 
 

@@ -11,15 +11,15 @@ import tiny
 from PIL import Image
 from viewing import SIDE, opened, until
 
+from fewpatch.commands.load import load
 from fewpatch.commands.predict import predict
 from fewpatch.commands.train import train
 from fewpatch.commands.view import view
 from fewpatch.errors import InputError
 from fewpatch.inference.classify import classify
 from fewpatch.model.model import load_model
-from fewpatch.patches.loading import load
 from fewpatch.retrieval import pool as pools
-from fewpatch.training.fit import PRETRAINED_ON_THEM
+from fewpatch.training.probe.fit import PRETRAINED_ON_THEM
 from fewpatch.viewer import exports as results
 
 
@@ -64,7 +64,7 @@ def test_the_saved_model_gives_the_overlay_and_names_no_slide(slides):
     shares = classify(model, tiles, "cpu").probabilities
     np.testing.assert_allclose(planes[3] / 255, shares[:, 1], atol=0.01)
     np.testing.assert_allclose(planes[2] / 255, 1 - abs(shares[:, 0] - shares[:, 1]), atol=0.02)
-    assert model.seen.overlap(tiles.table)["slide"].all() and model.head.temperature != 1
+    assert model.leakage.overlap(tiles.table)["slide"].all() and model.head.temperature != 1
     assert not any(word in Path(path).read_bytes() for word in (b"one.tif", b'"one', slides.parent.name.encode()))
     predict(path, slides / "one.tif", slides.parent / "out", device="cpu")
     written = pd.read_csv(slides.parent / "out" / "one" / "tiles.csv").set_index(["minx", "miny"])["prob_pink"]
@@ -115,7 +115,7 @@ def test_a_model_shows_its_predictions_until_there_are_labels(slides, tmp_path):
         assert (viewer.overlay()[1] == np.where(is_pink(viewer), 1, 2)[viewer.session.spans[0]]).all()
         np.testing.assert_allclose(viewer.overlay(shown=2, from_model=True)[3] / 255, expected[:, 2], atol=0.02)
         saved = load_model(viewer.post("model")["path"])
-    assert np.isin(load_model(path).seen.marks, saved.seen.marks).all()
+    assert np.isin(load_model(path).leakage.content, saved.leakage.content).all()
     assert saved.provenance["recipe"]["init"] == "encoder" and "encoder" not in saved.provenance["recipe"]
     with opened(tmp_path / "training.csv", model=path) as viewer:
         assert PRETRAINED_ON_THEM in viewer.get("accuracy").json()["estimate"]["caveat"]
@@ -172,10 +172,10 @@ def test_labelling_needs_no_embedding_and_the_slide_on_show_comes_first(slides, 
 
     def prepare(session):
         keep = session.embedder._keep
-        session.embedder._keep = lambda projection, rows, vectors: (
+        session.embedder._keep = lambda projection, some: (
             go.wait(30),
-            order.append(rows),
-            keep(projection, rows, vectors),
+            order.append(some.rows),
+            keep(projection, some),
         )
 
     with opened(slides, wait=False, prepare=prepare) as viewer:

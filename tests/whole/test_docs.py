@@ -95,8 +95,8 @@ def test_the_reference_has_every_command_and_public_name():
 def test_the_demo_and_the_tutorial_run_with_no_connection(tmp_path, monkeypatch):
     resolve_recipe, pretrain, page = train.resolve_recipe, demo.pretrain, ROOT / "docs" / "tutorial.md"
 
-    def tiny_recipe(recipe, init, *rest):
-        return resolve_recipe(recipe if init else tiny.recipe(recipe), init, *rest)
+    def tiny_recipe(recipe, changes, init, **options):
+        return resolve_recipe(recipe if init else tiny.recipe(recipe), changes, init=init, **options)
 
     monkeypatch.setattr(train, "resolve_recipe", tiny_recipe)
     monkeypatch.setattr(demo, "pretrain", lambda *paths, **options: pretrain(*paths, **options | {"steps": 2}))

@@ -50,7 +50,7 @@ def results(out):
     varying = ".", "cells/", "timings.csv"
     found = contents(out).items()
     return {name: data for name, data in found if not name.startswith(varying) and "/." not in name} | {
-        name: None for name, _ in found if name.endswith(".ome.tif")
+        name: None for name, _ in found if name.endswith(".ome.tif") and "/." not in name
     }
 
 

@@ -139,7 +139,7 @@ def shows_mark(picture):
 
 def test_label_and_macro_images_reach_no_report_and_no_viewer_picture(tmp_path):
     import openslide
-    from viewer import viewing
+    import viewing
 
     slides, out = tmp_path / "slides", tmp_path / "out"
     for name in "aperio.svs", "open.ome.tif":

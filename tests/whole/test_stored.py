@@ -73,7 +73,7 @@ def test_a_table_keeps_its_columns_and_each_is_documented(fresh, name):
 
 def test_a_stored_heatmap_opens_whole(old):
     folder = old / "heatmaps" / SLIDE
-    scan = scan_files.finished(folder)
+    scan = scan_files.read_finished(folder)
     heatmap = scan_files.read_heatmap(folder, scan)
     assert (scan.version, len(heatmap), heatmap.classes) == (1, scan.tiles, ("stroma", "tumour"))
     assert heatmap.areas_mm2() == pytest.approx(scan.areas_mm2)
@@ -91,9 +91,9 @@ def test_a_stored_verdict_model_gives_its_stored_call(old):
 
 @pytest.mark.parametrize("name", ["verdict.json", f"heatmaps/{SLIDE}/scan.json"])
 def test_a_newer_verdict_model_or_heatmap_is_refused_by_name(old, name):
-    (old / name).write_text(json.dumps(json.loads((old / name).read_bytes()) | {"version": 2}), encoding="utf-8")
+    (old / name).write_text(json.dumps(json.loads((old / name).read_bytes()) | {"version": 99}), encoding="utf-8")
     ran = run("verdict", "predict", old / "verdict.json", old / "heatmaps", "-o", old / "now")
-    assert ran.code == 2 and all(word in ran.err for word in (Path(name).name, "format 2", "Upgrade"))
+    assert ran.code == 2 and all(word in ran.err for word in (Path(name).name, "format 99", "Upgrade"))
 
 
 def test_a_stored_cell_gives_its_row_and_a_newer_one_is_refused_by_name(old):
@@ -104,7 +104,7 @@ def test_a_stored_cell_gives_its_row_and_a_newer_one_is_refused_by_name(old):
     found = point_scores(cell.probabilities, cell.targets)
     assert np.allclose(list(found.values()), row[list(found)].tolist())
     with safe_open(path, "np") as file:
-        header = json.loads(file.metadata()["fewpatch"]) | {"version": 2}
+        header = json.loads(file.metadata()["fewpatch"]) | {"version": 99}
     path.write_bytes(safetensors.numpy.save({}, {"fewpatch": json.dumps(header)}))
-    with pytest.raises(InputError, match=f"{path.name}: cell format 2"):
+    with pytest.raises(InputError, match=f"{path.name}: cell format 99"):
         read_result(path)

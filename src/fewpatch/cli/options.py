@@ -1,55 +1,77 @@
-"""The arguments and options that several commands share."""
+"""The arguments and options that several commands share, and how a command calls its Python function."""
 
 import gc
 import os
 import tomllib
+from collections.abc import Callable
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Argument, Exit, Option
+from typer import Argument, Exit, Option, Typer
 
 import fewpatch
 from fewpatch.errors import InputError
 
 Data = Annotated[
-    Path, Argument(metavar="DATA", help="Class folders, images, a label sheet, PCam files, or slides with annotations.")
+    Path, Argument(metavar="DATA", help="Class folders, images, a label table, PCam files, or slides with annotations.")
 ]
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="The file that `train` wrote.")]
 Heatmaps = Annotated[Path, Argument(metavar="HEATMAPS", help="The folder that `predict` wrote.")]
 OutFile = Annotated[Path, Option("--out", "-o", metavar="FILE", help="The file to write.")]
 OutFolder = Annotated[Path, Option("--out", "-o", metavar="DIR", help="The folder to write in.")]
 MaybeFolder = Annotated[Path | None, Option("--out", "-o", metavar="DIR", help="The folder to write in.")]
-MaybeModel = Annotated[Path | None, Option(metavar="FILE", help="A trained model, for its encoder and classes.")]
+RecipeName = Annotated[str, Option(metavar="NAME|FILE", help="A built-in recipe or a TOML file.")]
 
-Recipe = Annotated[str, Option(metavar="NAME|FILE", help="A built-in recipe or a TOML file.")]
-Init = Annotated[
-    str | None, Option(metavar="random|imagenet|FILE", help="Starting weights, such as `pretrain` writes.")
-]
-Backbone = Annotated[str | None, Option(metavar="NAME", help="A preset, a timm name or hf-hub:OWNER/NAME.")]
-Steps = Annotated[int | None, Option(help="Train for this many steps instead of the recipe's epochs.")]
-Changes = Annotated[
-    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a key of the TOML. Repeatable.")
-]
-Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Decides every random choice.")]
-Device = Annotated[str, Option(help="auto, cpu, mps, cuda or cuda:N.")]
-Precision = Annotated[Literal["auto", "float32"], Option(help="auto is faster where it agrees with float32.")]
+# Each option's type, default and help.
+_SHARED: dict[str, tuple[object, object, dict[str, Any]]] = {
+    "model": (Path | None, None, {"metavar": "FILE", "help": "A trained model, for its encoder and classes."}),
+    "backbone": (str | None, None, {"metavar": "NAME", "help": "A preset, a timm name or hf-hub:OWNER/NAME."}),
+    "init": (str | None, None, {"metavar": "random|imagenet|FILE", "help": "Starting weights, as `pretrain` writes."}),
+    "steps": (int | None, None, {"help": "Train for this many steps instead of the recipe's epochs."}),
+    "set": (list[str] | None, None, {"metavar": "KEY=VALUE", "help": "Change a key of the TOML. Repeatable."}),
+    "mpp": (float | None, None, {"help": "µm/px of files that state none. Also the default of --at-mpp."}),
+    "at_mpp": (float | None, None, {"help": "µm/px to work at. Default: the patches' own, or 0.5 on slides."}),
+    "patch_size": (int | None, None, {"help": "Side in pixels. Default: the recipe's, the patches', or 160."}),
+    "patients": (Path | None, None, {"metavar": "TABLE", "help": "A table of slide and patient."}),
+    "tissue": (Literal["detect", "keep-ink", "everything"], "detect", {"help": "How to find tissue on slides."}),
+    "unannotated": (str | None, None, {"metavar": "CLASS", "help": "The class of tissue outside all annotations."}),
+    "annotation_offset": (tuple[float, float] | None, None, {"metavar": "X Y", "help": "Add this to annotations."}),
+    "precision": (Literal["auto", "float32"], "auto", {"help": "auto is faster where it agrees with float32."}),
+    "executor": (Literal["local", "slurm"], "local", {"help": "Where the work runs."}),
+    "jobs": (int | None, None, {"min": 1, "help": "Workers at once. Default: one for each local device."}),
+    "slurm": (list[str] | None, None, {"metavar": "KEY=VALUE", "help": "An sbatch setting. Repeatable."}),
+    "seed": (int, 0, {"min": 0, "max": 2**32 - 1, "help": "Decides every random choice."}),
+    "device": (str, "auto", {"help": "auto, cpu, mps, cuda or cuda:N."}),
+}
+FIELD_OF_VIEW = "mpp", "at_mpp", "patch_size"
+SLIDE_OPTIONS = "tissue", "unannotated", "annotation_offset"
+DATA_OPTIONS = *FIELD_OF_VIEW, "patients", *SLIDE_OPTIONS
+EXECUTOR = "executor", "jobs", "slurm"
 
-Mpp = Annotated[float | None, Option(help="µm/px of files that state none. Also the default of --at-mpp.")]
-AtMpp = Annotated[float | None, Option(help="µm/px to work at. Default: the patches' own, or 0.5 on slides.")]
-PatchSize = Annotated[int | None, Option(help="Side in pixels. Default: the patches' own, or 160 on slides.")]
-Patients = Annotated[Path | None, Option(metavar="SHEET", help="A sheet of slide and patient.")]
-Tissue = Annotated[Literal["detect", "keep-ink", "everything"], Option(help="The rule for finding tissue on slides.")]
-Unannotated = Annotated[str | None, Option(metavar="CLASS", help="The class of tissue outside all annotations.")]
-Offset = Annotated[
-    tuple[float, float] | None, Option(metavar="X Y", help="Add this to annotations, instead of the slide's bounds.")
-]
 
-ExecutorKind = Annotated[Literal["local", "slurm"], Option(help="Where the work runs.")]
-Jobs = Annotated[int | None, Option(min=1, help="Workers at once. Default: one for each local device.")]
-Slurm = Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="An sbatch setting. Repeatable.")]
+def command(group: Typer, *shared: str, name: str | None = None) -> Callable[[Callable[..., None]], None]:
+    """Make a command from a declaration: its docstring, its own parameters, and the `shared` options named.
+
+    The command calls the fewpatch function that has the declaration's name.
+    """
+
+    def register(declaration: Callable[..., None]) -> None:
+        def run(**given: Any) -> None:
+            _call(declaration.__name__, given)
+
+        parameters = list(signature(declaration).parameters.values())
+        for option in shared:
+            kind, default, details = _SHARED[option]
+            annotation = Annotated[kind, Option(**details)]  # type: ignore[valid-type]
+            parameters.append(Parameter(option, Parameter.KEYWORD_ONLY, default=default, annotation=annotation))
+        run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+        group.command(name or declaration.__name__, help=declaration.__doc__)(run)
+
+    return register
 
 
-def assignments(pairs: list[str] | None) -> dict[str, Any]:
+def parse_assignments(pairs: list[str] | None) -> dict[str, Any]:
     """KEY=VALUE pairs. A value is read as TOML, and as plain text if it is not."""
     values = {}
     for pair in pairs or ():
@@ -64,21 +86,20 @@ def assignments(pairs: list[str] | None) -> dict[str, Any]:
     return values
 
 
-def call(function: str, given: dict[str, Any]) -> None:
+def _call(function: str, options: dict[str, Any]) -> None:
     """Call the Python function with a command's options, print its summary, and exit with 1 if part of it failed."""
     gc.disable()  # importing torch makes a million objects that live for ever, and collecting them finds nothing
     work = getattr(fewpatch, function)
     gc.freeze()
     gc.enable()
-    options = dict(given)
-    if slide := {name: options.pop(name) for name in ("tissue", "unannotated", "annotation_offset") if name in options}:
-        options["slide_options"] = fewpatch.SlideOptions(**slide, seed=options.get("seed", 0))
-    if "changes" in options:
-        options["changes"] = assignments(options["changes"])
+    slide_options = {name: options.pop(name) for name in SLIDE_OPTIONS if name in options}
+    if slide_options:
+        options["slide_options"] = fewpatch.SlideOptions(**slide_options)
+    if "set" in options:
+        options["changes"] = parse_assignments(options.pop("set"))
     if "executor" in options:
-        options["executor"] = fewpatch.Executor(
-            options["executor"], options.pop("jobs"), assignments(options.pop("slurm"))
-        )
+        slurm = parse_assignments(options.pop("slurm"))
+        options["executor"] = fewpatch.Executor(options["executor"], options.pop("jobs"), slurm)
     result = work(**options)
     if os.environ.get("RANK", "0") == "0":
         print(result.summary())

@@ -8,6 +8,8 @@ from fewpatch.storage.cache import cache_folder, cap_bytes, trim
 
 @dataclass(frozen=True)
 class CacheState:
+    """The embedding cache."""
+
     folder: Path
     size_bytes: int
 
@@ -16,5 +18,19 @@ class CacheState:
 
 
 def manage_cache(clear: bool = False) -> CacheState:
-    """Say where the cache is and how large, after emptying it if `clear`."""
+    """Say where the embedding cache is, and how large.
+
+    Args:
+        clear: Empty it first. What it held can all be computed again.
+
+    Returns:
+        Its folder, and its size in bytes.
+
+    Raises:
+        InputError: FEWPATCH_CACHE_GB is not a number.
+
+    Example:
+        >>> fewpatch.manage_cache(clear=True).size_bytes
+        0
+    """
     return CacheState(cache_folder(), trim(-1 if clear else cap_bytes()))

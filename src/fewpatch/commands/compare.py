@@ -11,8 +11,10 @@ from fewpatch.console import counted, log
 from fewpatch.errors import FewpatchError, InputError
 from fewpatch.executors import Executor
 from fewpatch.inference.devices import pick_device
+from fewpatch.patches.options import SlideOptions
 from fewpatch.reports import chart, write_report
-from fewpatch.storage.files import PathLike, output_folder, write_csv, write_text
+from fewpatch.storage.files import PathLike, write_csv, write_text
+from fewpatch.storage.outputs import output_folder, replacing
 from fewpatch.studies.cautions import find_cautions
 from fewpatch.studies.layout import Study, lay_out
 from fewpatch.studies.plan import load_plan
@@ -84,6 +86,10 @@ def compare(
     validation: PathLike | None = None,
     test: PathLike | None = None,
     mpp: float | None = None,
+    at_mpp: float | None = None,
+    patch_size: int | None = None,
+    patients: PathLike | None = None,
+    slide_options: SlideOptions = SlideOptions(),
     dry_run: bool = False,
     executor: Executor = Executor(),
     device: str = "auto",
@@ -97,7 +103,7 @@ def compare(
         plan: A TOML file, or the name of a built-in plan such as "more-labels".
         out: The output folder.
         data, weak, validation, test: Labelled, pre-training, validation and test data, in place of the plan's.
-        mpp: The resolution, in µm/px, of files that state none.
+        mpp, at_mpp, patch_size, patients, slide_options: How to read the data, in place of the plan's. See `load`.
         dry_run: Only list the runs and estimate their time. Nothing is written to `out`.
         executor, device: Where the runs are done: which workers, and "auto", "cpu", "cuda" or "mps".
         changes: Any keys of the plan, as in {"first_folds": 3, "changes.loop.steps": 50}.
@@ -112,7 +118,11 @@ def compare(
     Example:
         >>> print(fewpatch.compare("more-labels", "curve", data="labels.csv").answer)
     """
-    given = {"data": data, "weak": weak, "validation": validation, "test": test, "mpp": mpp}
+    given = {"data": data, "weak": weak, "validation": validation, "test": test, "mpp": mpp, "patients": patients}
+    given |= {"changes.mpp": at_mpp, "changes.patch_size": patch_size}
+    given |= {
+        f"slides.{key}": value for key, value in vars(slide_options).items() if value != getattr(SlideOptions, key)
+    }
     chosen = load_plan(plan, {**(changes or {}), **{key: value for key, value in given.items() if value is not None}})
     published = load_published(chosen.published) if chosen.published else None
     if published and chosen.statistics.metric != "accuracy":
@@ -125,8 +135,6 @@ def compare(
         study = lay_out(chosen, folder.absolute())
         pretrainings, runs = find_waiting(study)
         cautions = list(find_cautions(study))
-        for name in FILES:  # so that a killed run never leaves another plan's results to be taken for its own
-            (folder / name).unlink(missing_ok=True)
         for name in FOLDERS:
             for leftover in (folder / name).rglob(".partial-*"):
                 leftover.unlink(missing_ok=True)
@@ -156,28 +164,31 @@ def _write_results(
     if failed:
         cautions = [f"{counted(len(failed), 'run')} of {len(study.runs):,} failed, so the scores lack some.", *cautions]
     results = score_runs(finished)
-    write_csv(folder / "results.csv", results)
-    write_csv(folder / "timings.csv", pd.DataFrame(run.to_row() | {"seconds": one.seconds} for run, one in finished))
     scores = summarise_runs(study, finished, results)
-    write_csv(folder / "summary.csv", scores.drop(columns=["score", "score_low", "score_high"]))
     tables, answer = make_tables(study, scores, published), sentences.judge_more_labels(study, results, scores)
     title, design = study.plan.title, sentences.describe_design(study)
     opening = [f"{escape_markdown(text)}\n" for text in (title, design, *cautions)]
-    write_text(folder / "tables.md", "# " + "\n".join([*opening, *map(Table.to_markdown, tables)]))
-    write_text(folder / "tables.tex", "\n".join(["% Needs \\usepackage{booktabs}", *map(Table.to_latex, tables)]))
-    write_report(
-        folder / "report.html",
-        "compare.html",
-        title=title,
-        study=study,
-        design=design,
-        notice=answer,
-        cautions=cautions,
-        chart=chart(draw_chart(study, scores, published)),
-        published=published,
-        tables=tables,
-        failed=failed,
-    )
+    with replacing(folder, FILES) as staging:
+        write_csv(staging / "results.csv", results)
+        write_csv(
+            staging / "timings.csv", pd.DataFrame(run.to_row() | {"seconds": one.seconds} for run, one in finished)
+        )
+        write_csv(staging / "summary.csv", scores.drop(columns=["score", "score_low", "score_high"]))
+        write_text(staging / "tables.md", "# " + "\n".join([*opening, *map(Table.to_markdown, tables)]))
+        write_text(staging / "tables.tex", "\n".join(["% Needs \\usepackage{booktabs}", *map(Table.to_latex, tables)]))
+        write_report(
+            staging / "report.html",
+            "compare.html",
+            title=title,
+            study=study,
+            design=design,
+            notice=answer,
+            cautions=cautions,
+            chart=chart(draw_chart(study, scores, published)),
+            published=published,
+            tables=tables,
+            failed=failed,
+        )
     ran = sum(run.path in tried for run, _ in finished)
     return Compared(folder, results, scores, answer, cautions, ran, len(failed), tables)
 

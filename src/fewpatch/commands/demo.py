@@ -12,7 +12,8 @@ from fewpatch.commands.train import train
 from fewpatch.commands.verdict import verdict_predict, verdict_train
 from fewpatch.console import log
 from fewpatch.slides.generated import LESION, write_generated_slide
-from fewpatch.storage.files import PathLike, output_folder, write_csv
+from fewpatch.storage.files import PathLike, write_csv
+from fewpatch.storage.outputs import output_folder
 
 NOTICE = (
     "These slides are generated, not real tissue. They show that fewpatch runs, and say nothing about its accuracy."
@@ -25,6 +26,8 @@ PRETRAINING = {"loop.steps": 60, "loop.learning_rate": 1e-3, "encoder.max_pool":
 
 @dataclass(frozen=True)
 class Demonstrated:
+    """Where the demo's files are."""
+
     folder: Path
 
     def summary(self) -> str:
@@ -33,7 +36,21 @@ class Demonstrated:
 
 
 def demo(out: PathLike = "fewpatch-demo", *, seed: int = 0, device: str = "auto") -> Demonstrated:
-    """Run the whole pipeline on generated slides, with no download, and write its files and reports in `out`."""
+    """Run the whole pipeline on generated slides, with no download.
+
+    Args:
+        out: The folder for the slides, the models and the reports.
+        seed, device: See `train`.
+
+    Returns:
+        That folder.
+
+    Raises:
+        InputError: The folder holds other files of the same names.
+
+    Example:
+        >>> print(fewpatch.demo().summary())
+    """
     names = "slides", "cohort.csv", "evaluation", "cohort-heatmaps", "heatmaps", "verdicts"
     files = "encoder.safetensors", "model.safetensors", "verdict.json"
     with output_folder(out, "demo", (*names, *files)) as folder:
@@ -61,7 +78,7 @@ def demo(out: PathLike = "fewpatch-demo", *, seed: int = 0, device: str = "auto"
         log.info("5/6 predict: a heatmap for each slide")
         predict(model, cohort, folder / "cohort-heatmaps", device=device, notice=NOTICE)
         predict(model, new, folder / "heatmaps", device=device, notice=NOTICE)
-        log.info("6/6 verdict: a call for each slide, from the shape of its heatmap")
+        log.info("6/6 verdict: a label for each slide, from the shape of its heatmap")
         verdict_train(folder / "cohort-heatmaps", folder / "cohort.csv", verdict, lesion=LESION, seed=seed)
         verdict_predict(verdict, folder / "heatmaps", folder / "verdicts")
     return Demonstrated(folder)

@@ -1,12 +1,9 @@
 """`fewpatch embed`: fill the cache ahead of time, on as many devices or nodes as there are."""
 
-import math
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-
-import numpy as np
 
 from fewpatch.console import log, progress
 from fewpatch.errors import FewpatchError, InputError
@@ -14,18 +11,21 @@ from fewpatch.executors import Executor, spread
 from fewpatch.inference.features import stream_features
 from fewpatch.model.encoder import Encoder
 from fewpatch.model.model import load_model
-from fewpatch.patches.loading import load
-from fewpatch.patches.patchset import PatchSet
-from fewpatch.patches.sources.slides import SlideOptions
-from fewpatch.retrieval.pool import encoder_of, field_of
+from fewpatch.patches.field_of_view import FieldOfView
+from fewpatch.patches.options import DataOptions, SlideOptions
+from fewpatch.patches.patchset import PatchSet, Rows, split_rows
+from fewpatch.retrieval.pool import choose_encoder, open_pool
 from fewpatch.storage.cache import cache_folder, cap_bytes
-from fewpatch.storage.files import PathLike, digest, exclusive
+from fewpatch.storage.files import PathLike, digest
+from fewpatch.storage.outputs import exclusive
 
 PIECE_PATCHES = 4096
 
 
 @dataclass(frozen=True)
 class Embedded:
+    """Counts of the patches now in the cache, and of the inputs that could not be read."""
+
     patches: int
     failed: int
 
@@ -44,11 +44,10 @@ class _Work:
     @cached_property
     def encoder(self) -> Encoder:
         model = load_model(self.model, allow_encoder=True) if self.model else None
-        return encoder_of(model, self.backbone, self.pool.size_px)
+        return choose_encoder(model, self.backbone, self.pool.size_px)
 
-    def __call__(self, piece: int, device: str) -> int:
-        rows = np.arange(piece * PIECE_PATCHES, min((piece + 1) * PIECE_PATCHES, len(self.pool)))
-        return sum(len(done) for done, _ in stream_features(self.encoder, self.pool.take(rows), device))
+    def __call__(self, rows: Rows, device: str) -> int:
+        return sum(int(some.valid.sum()) for some in stream_features(self.encoder, self.pool.take(rows), device))
 
 
 def embed(
@@ -63,18 +62,29 @@ def embed(
     executor: Executor = Executor(),
     device: str = "auto",
 ) -> Embedded:
-    """Cache the features of every patch or tissue tile, for `train`, `suggest`, `search` and `view` to find.
+    """Fill the embedding cache ahead of `train`, `suggest`, `search` or `view`, on many devices or nodes.
 
-    Those commands must then be given the same model or backbone, patch size and resolution.
+    Args:
+        data, mpp, at_mpp, patch_size, slide_options: What to read, and how. Give later commands the same. See `load`.
+        model, backbone, device: See `search`.
+        executor: Where the work runs.
+
+    Returns:
+        The number of patches embedded, and of inputs that `failed`.
+
+    Raises:
+        InputError: The features would not fit the cache.
+
+    Example:
+        >>> fewpatch.embed("slides", executor=fewpatch.Executor("slurm", jobs=16))
     """
     path = None if model is None else Path(model).absolute()
-    known = load_model(path, allow_encoder=True) if path else None
-    size_px, at_mpp = field_of(known, backbone, patch_size, at_mpp)
-    pool = load(data, mpp=mpp, size_px=size_px, at_mpp=at_mpp, tiles="all", skip_bad=True, slide_options=slide_options)
-    needed = 2 * len(pool) * encoder_of(known, backbone, pool.size_px).width
+    options = DataOptions(mpp, FieldOfView(patch_size, at_mpp), slides=slide_options)
+    opened = open_pool(data, options, load_model(path, allow_encoder=True) if path else None, backbone)
+    pool, needed = opened.patches, 2 * len(opened.patches) * opened.encoder.width
     if needed > cap_bytes():
         raise InputError(f"{data}: it would not fit the cache. Set FEWPATCH_CACHE_GB={2 * needed // 10**9 + 1}.")
-    pieces, done, failed = range(math.ceil(len(pool) / PIECE_PATCHES)), 0, pool.failed
+    pieces, done, failed = split_rows(len(pool), PIECE_PATCHES), 0, pool.failed
     folder = cache_folder().absolute().with_name("fewpatch-jobs") / digest(pool.key)
     with (
         exclusive(folder / "lock", Path(data)),

@@ -14,16 +14,19 @@ from fewpatch.evaluation.metrics import Scores, scores
 from fewpatch.evaluation.report import draw_reliability, list_cautions, score_each_slide, worst_mistakes
 from fewpatch.inference.classify import classify
 from fewpatch.inference.devices import pick_device
+from fewpatch.inference.model_data import open_for_model
 from fewpatch.inference.runtime import Precision
+from fewpatch.model.leakage_record import IDS_UNCHECKED
 from fewpatch.model.model import Model, load_model
-from fewpatch.patches.field_of_view import for_model, slide_mpp
-from fewpatch.patches.loading import Data, load
-from fewpatch.patches.sources.slides import SlideOptions
+from fewpatch.patches.loading import Data
+from fewpatch.patches.options import DataOptions, SlideOptions
 from fewpatch.reports import chart, write_report
-from fewpatch.storage.files import PathLike, output_folder, write_csv, write_json
+from fewpatch.storage.files import PathLike, write_csv, write_json
+from fewpatch.storage.formats import FileFormat
+from fewpatch.storage.outputs import output_folder, replacing
 
-FORMAT_VERSION = 1
-METRICS, PREDICTIONS, REPORT = FILES = "metrics.json", "predictions.csv", "report.html"
+METRICS_FORMAT = FileFormat("fewpatch metrics", 1)
+PREDICTIONS, REPORT, METRICS = FILES = "predictions.csv", "report.html", "metrics.json"
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,38 +78,49 @@ def evaluate(
     precision: Precision = "auto",
     notice: str | None = None,
 ) -> Evaluated:
-    """Score a model on the labelled patches of `data`. Writes metrics.json, predictions.csv and report.html in `out`.
+    """Score a model on labelled data, with intervals over patients, a leakage check and a report.
 
-    `mpp` is the resolution of files that state none. `notice` is a line to show at the top of the report.
+    Args:
+        model: The file that `train` wrote, or a Model.
+        data, mpp, patients, slide_options: The labelled data, and how to read it. See `load`.
+        out: The folder for metrics.json, predictions.csv and report.html.
+        device, precision: See `classify`.
+        notice: A line to show at the top of the report.
+
+    Returns:
+        The scores, as shares from 0 to 1, and the reasons to distrust them.
+
+    Raises:
+        InputError: Nothing is labelled, or a label is none of the model's classes.
+
+    Example:
+        >>> fewpatch.evaluate("model.safetensors", "test-slides", "scored").scores.intervals.accuracy
     """
     chosen, name = pick_device(device), "The model" if isinstance(model, Model) else Path(model).name
     model = load_model(model)
-    with output_folder(out, "evaluate", FILES) as folder:
-        loaded = load(
-            data, mpp=mpp, size_px=model.size_px, at_mpp=model.mpp, patients=patients, slide_options=slide_options
-        )
+    with output_folder(out, "evaluate", FILES) as folder, replacing(folder, FILES) as staging:
+        loaded = open_for_model(data, DataOptions(mpp, patients=patients, slides=slide_options).for_testing(), model)
         patches = loaded.labelled().with_classes(model.classes)
         if not len(patches):
             raise InputError(
                 f"{loaded.name}: nothing here is labelled, so there is nothing to score. Give class folders, a label "
-                "sheet or annotated slides, or use `fewpatch predict`."
+                "table or annotated slides, or use `fewpatch predict`."
             )
-        if (patches.table["slide_key"] != "").any():
-            slide_mpp(model.mpp, name)
-        patches = for_model(patches, model.mpp)
         predictions = classify(model, patches, chosen, precision)
         found = scores(predictions.probabilities, patches.targets, model.classes, patches.groups, patches.group_by)
         called = predictions.probabilities.argmax(1)
-        overlap, ties = find_overlap(model.seen, patches, called == patches.targets)
+        overlap, ties = find_overlap(model.leakage, patches, called == patches.targets)
         table = patches.table[["id", "slide", "patient", "label"]].rename(columns={"id": "path"}).reset_index(drop=True)
         table["predicted"] = np.array(model.classes)[called]
         chances = pd.DataFrame(predictions.probabilities.astype(np.float64).round(6), columns=list(model.classes))
         table = table.join(chances.add_prefix("prob_")).assign(unfamiliar=predictions.unfamiliar.astype(int), **ties)
         unfamiliar = float(predictions.unfamiliar.mean())
         cautions = list_cautions(patches, found, overlap, unfamiliar, unlabelled=len(loaded) - len(patches))
+        if model.leakage.ids_missing:
+            cautions = (IDS_UNCHECKED, *cautions)
         metrics = {
-            "format": "fewpatch metrics",
-            "version": FORMAT_VERSION,
+            "format": METRICS_FORMAT.name,
+            "version": METRICS_FORMAT.version,
             "notice": notice,
             "classes": model.classes,
             **asdict(found),
@@ -114,14 +128,12 @@ def evaluate(
             "unfamiliar_share": unfamiliar,
             "overlap": asdict(overlap),
             "cautions": cautions,
-            "problems": patches.problems,
+            "problems": [problem.message for problem in patches.problems],
             "model": {"key": model.key(), "size_px": model.size_px, "mpp": model.mpp, "runtime": predictions.runtime},
         }
-        for file in FILES:  # so that a run killed just now leaves no mix of old and new
-            (folder / file).unlink(missing_ok=True)
-        write_csv(folder / PREDICTIONS, table)
+        write_csv(staging / PREDICTIONS, table)
         write_report(
-            folder / REPORT,
+            staging / REPORT,
             "evaluate.html",
             **metrics,
             model_name=name,
@@ -129,5 +141,5 @@ def evaluate(
             reliability_chart=chart(draw_reliability(found)),
             mistakes=worst_mistakes(patches, table, chances),
         )
-        write_json(folder / METRICS, metrics)
+        write_json(staging / METRICS, metrics)
     return Evaluated(folder, found, overlap, unfamiliar, cautions, table)

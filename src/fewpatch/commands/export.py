@@ -14,7 +14,8 @@ from fewpatch.exporters.checks import CHECKED_PATCHES, Target, check_export
 from fewpatch.exporters.timm_layout import write_timm
 from fewpatch.exporters.traced import write_onnx, write_wsinfer
 from fewpatch.model.model import Model, load_model
-from fewpatch.storage.files import PathLike, atomic, output_folder
+from fewpatch.storage.files import PathLike, atomic
+from fewpatch.storage.outputs import output_folder, replacing
 
 # Each writes its files in a folder, and returns a function that runs them as the other tool would.
 _WRITERS: dict[str, Callable[[Model, Path], Callable[[Tensor], Tensor]]] = {
@@ -45,11 +46,29 @@ class Exported:
             f"On {CHECKED_PATCHES} generated patches it differs from fewpatch by at most {self.difference:.0e}.",
             use[self.to],
         ]
-        return "\n".join(lines + [f"It holds the backbone's weights (licence: {self.licence})."] * bool(self.licence))
+        if self.licence:
+            lines.append(f"It holds the backbone's weights (licence: {self.licence}).")
+        return "\n".join(lines)
 
 
 def export(model: PathLike | Model, out: PathLike, *, to: Target) -> Exported:
-    """Write the model for another tool in the folder `out`. For timm it may also be an encoder from `pretrain`."""
+    """Write a model for another tool, after checking that it gives the same results there.
+
+    Args:
+        model: The file that `train` wrote, or a Model. For timm it may also be an encoder from `pretrain`.
+        out: The folder to write in.
+        to: "onnx", "wsinfer" or "timm".
+
+    Returns:
+        The files written, and how far their results are from fewpatch's.
+
+    Raises:
+        FewpatchError: The other tool cannot express this model, or gives other results.
+
+    Example:
+        >>> fewpatch.export("model.safetensors", "exported", to="onnx").files
+        ('model.onnx',)
+    """
     if to not in _WRITERS:
         raise InputError(f"--to {to}: unknown. Choose from {', '.join(_WRITERS)}.")
     name = "The model" if isinstance(model, Model) else model
@@ -64,8 +83,8 @@ def export(model: PathLike | Model, out: PathLike, *, to: Target) -> Exported:
     with tempfile.TemporaryDirectory() as temporary:
         difference = check_export(model, _WRITERS[to](model, Path(temporary)), to)
         files = tuple(sorted(path.name for path in Path(temporary).iterdir()))
-        with output_folder(out, command, files) as folder:
+        with output_folder(out, command, files) as folder, replacing(folder, files) as staging:
             for file in files:
-                with atomic(folder / file) as partial:
+                with atomic(staging / file) as partial:
                     shutil.copyfile(Path(temporary, file), partial)
     return Exported(folder, to, files, difference, model.encoder.info.licence)

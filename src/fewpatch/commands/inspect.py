@@ -12,20 +12,24 @@ from rich.cells import cell_len
 
 from fewpatch.console import counted, listed, progress
 from fewpatch.errors import InputError
-from fewpatch.patches.loading import Data, load
-from fewpatch.patches.patchset import PatchSet, Pixels
-from fewpatch.patches.previews import preview
+from fewpatch.patches.field_of_view import FieldOfView
+from fewpatch.patches.loading import Data, data_path, open_data
+from fewpatch.patches.options import DataOptions, SlideOptions
+from fewpatch.patches.patchset import PatchSet
+from fewpatch.patches.previews import draw_preview
 from fewpatch.patches.problems import Problems
 from fewpatch.patches.sources.listing import list_files
 from fewpatch.patches.sources.pcam import find_pcam
-from fewpatch.patches.sources.slides import SlideOptions
+from fewpatch.patches.sources.slides import open_listed_slide
 from fewpatch.reports import contact_sheet, picture, write_report
 from fewpatch.slides.readers.images import read_header
+from fewpatch.slides.readers.pyramid import Pixels
 from fewpatch.slides.slide import Slide
-from fewpatch.storage.files import PathLike, atomic, output_folder, write_json
+from fewpatch.storage.files import PathLike, atomic, write_json
+from fewpatch.storage.outputs import output_folder, replacing
 
 FORMAT_VERSION = 1
-FACTS, SHEET, MASKS, REPORT = FILES = "inspect.json", "contact-sheet.png", "masks", "report.html"
+SHEET, MASKS, REPORT, FACTS = FILES = "contact-sheet.png", "masks", "report.html", "inspect.json"
 EXAMPLES = 8  # of each class, and at least _LEAST_EXAMPLES in all
 CLASSES_SHOWN = 40
 SLIDES_SHOWN = 120  # in the report; every slide has its file in masks/
@@ -111,45 +115,50 @@ def inspect(
     patients: PathLike | None = None,
     slide_options: SlideOptions = SlideOptions(),
 ) -> Inspected:
-    """Read `data` as other commands do, but list bad files instead of stopping at them.
+    """Read DATA as other commands do, and say what it holds. Bad files are listed instead of stopping it.
 
-    With `out`, also write inspect.json, contact-sheet.png, a picture of each slide in masks/, and report.html.
-    `mpp` is the resolution of files that state none; `patch_size` and `at_mpp` are the field to cut.
+    Args:
+        data, mpp, patch_size, at_mpp, patients, slide_options: What to read, and how. See `load`.
+        out: A folder for a report, with pictures of the patches and of each slide's tissue and annotations.
+
+    Returns:
+        Counts of patches, classes, slides and patients, and each problem.
+
+    Raises:
+        InputError: No patch can be used.
+
+    Example:
+        >>> fewpatch.inspect("slides", "looked-at").problems
     """
+    options = DataOptions(mpp, FieldOfView(patch_size, at_mpp), patients, slide_options, quiet=True)
     with nullcontext() if out is None else output_folder(out, "inspect", FILES) as folder:
-        patches = load(
-            data,
-            mpp=mpp,
-            size_px=patch_size,
-            at_mpp=at_mpp,
-            tiles="all",
-            skip_bad=True,
-            patients=patients,
-            slide_options=slide_options,
-            quiet=True,
-        )
-        slides, resolutions = _files(data, mpp)
-        found = _described(patches, slides, resolutions, folder)
-        return found if folder is None else _written(found, patches, slides, slide_options, folder)
+        patches = open_data(data, options.for_pool())
+        slides, resolutions = _survey_files(data, mpp)
+        found = _count_contents(patches, slides, resolutions, folder)
+        if folder is None:
+            return found
+        with replacing(folder, FILES) as staging:
+            return _write_report(found, patches, slides, slide_options, staging)
 
 
-def _files(data: Data, mpp: float | None) -> tuple[list[Slide], Counter[str]]:
+def _survey_files(data: Data, mpp: float | None) -> tuple[list[Slide], Counter[str]]:
     """The slides that open, and every readable file's own resolution. `load` has already named the others."""
     slides, resolutions = [], Counter[str]()
     if isinstance(data, PatchSet):
         return [], resolutions
-    if find_pcam(path := Path(data).expanduser()):
+    path = data_path(data)
+    if find_pcam(path):
         return [], Counter({"PCam's published figure": 1})
     files = list_files(path, Problems(str(path), skip_bad=True, quiet=True)).drop_duplicates("source")
     for file in files.itertuples():
-        given = (mpp, "--mpp") if np.isnan(file.mpp) else (file.mpp, "the sheet")
+        given = (mpp, "--mpp") if np.isnan(file.mpp) else (file.mpp, "the table")
         own: float | None
         with suppress(InputError):
             if file.is_slide:
-                with Slide(file.source, given[0]) as slide:
-                    slide.mpp_source = slide.mpp_source.replace("--mpp", given[1])
-                    slides.append(slide)
-                    own, source = slide.mpp, slide.mpp_source
+                slide = open_listed_slide(file.source, file.mpp, mpp)
+                slide.mpp_source = slide.mpp_source if slide.states_mpp else given[1]
+                slides.append(slide)
+                own, source = slide.mpp, slide.mpp_source
             else:
                 stated = read_header(Path(file.source)).mpp if np.isnan(file.mpp) else None
                 own, source = (stated, "the image's header") if stated else given
@@ -157,13 +166,16 @@ def _files(data: Data, mpp: float | None) -> tuple[list[Slide], Counter[str]]:
     return slides, resolutions
 
 
-def _described(patches: PatchSet, slides: list[Slide], resolutions: Counter[str], folder: Path | None) -> Inspected:
-    table, problems = patches.table, list(patches.problems)
+def _count_contents(
+    patches: PatchSet, slides: list[Slide], resolutions: Counter[str], folder: Path | None
+) -> Inspected:
+    table, problems = patches.table, [problem.message for problem in patches.problems]
 
     def distinct(rows: pd.DataFrame) -> tuple[int, int]:
         return len(set(rows["slide"].unique()) - {""}), len(set(rows["patient"].unique()) - {""})
 
-    if len(copies := table["id"][table["key"].duplicated()]):
+    copies = table["id"][table["key"].duplicated()]
+    if len(copies):
         problems.append(
             f"{patches.name}: the same pixels occur again in {counted(len(copies), 'patch')}: {listed(copies)}."
         )
@@ -194,21 +206,21 @@ def _described(patches: PatchSet, slides: list[Slide], resolutions: Counter[str]
     )
 
 
-def _written(found: Inspected, patches: PatchSet, slides: list[Slide], options: SlideOptions, out: Path) -> Inspected:
+def _write_report(
+    found: Inspected, patches: PatchSet, slides: list[Slide], options: SlideOptions, out: Path
+) -> Inspected:
     """Write the pictures and the report. The result has the slides' masks, and any problem met in drawing them."""
-    problems = Problems(found.name, messages=list(found.problems), failed=found.failed, quiet=True)
-    for earlier in out / FACTS, out / REPORT, out / SHEET, *(out / MASKS).glob("[0-9]*-*.png"):
-        earlier.unlink(missing_ok=True)
+    problems = Problems(found.name, skip_bad=True, quiet=True)
     palette = {name.casefold(): number for number, name in enumerate(patches.classes)}
     files, plates = list(found.slide_files), list[dict[str, object]]()
     with progress("Drawing slides", len(slides)) as advance:
         for index, slide in enumerate(slides):
             try:
                 with slide:
-                    drawn = preview(slide, options, palette)
+                    drawn = draw_preview(slide, options, palette)
             except InputError as error:
                 if files[index].patches:  # otherwise `load` has said so
-                    problems.adopt([str(error)], 1)
+                    problems.add(str(error), failed=1)
             else:
                 mask = f"{MASKS}/{index + 1:03}-{slide.name}.png"  # numbered, since slides may share a name
                 with atomic(out / mask) as partial:
@@ -218,12 +230,13 @@ def _written(found: Inspected, patches: PatchSet, slides: list[Slide], options: 
                     small = picture(ImageOps.contain(drawn.image, (_SHOWN_PX, _SHOWN_PX)))
                     plates.append({"slide": files[index], "picture": small, "legend": drawn.legend})
             advance(1)
-    examples = _examples(patches, found.classes[:CLASSES_SHOWN], problems)
+    examples = _draw_examples(patches, found.classes[:CLASSES_SHOWN], problems)
     flat = [(number, *example) for number, row in enumerate(examples, 1) for example in row]
     captions = [f"{k}. {found.classes[k - 1].name or _NO_LABEL}\n{name.rpartition('/')[2]}" for k, name, _ in flat]
     with atomic(out / SHEET) as partial:
         contact_sheet([pixels for *_, pixels in flat], captions, EXAMPLES).save(partial)
-    found = replace(found, slide_files=tuple(files), problems=tuple(problems.messages), failed=problems.failed)
+    all_problems, failed = (*found.problems, *map(str, problems.found)), found.failed + len(problems.found)
+    found = replace(found, slide_files=tuple(files), problems=all_problems, failed=failed)
     facts = {key: value for key, value in asdict(found).items() if key != "folder"}
     write_report(
         out / REPORT,
@@ -237,15 +250,15 @@ def _written(found: Inspected, patches: PatchSet, slides: list[Slide], options: 
     return found
 
 
-def _examples(patches: PatchSet, classes: tuple[ClassCount, ...], problems: Problems) -> list[list[tuple[str, Pixels]]]:
+def _draw_examples(
+    patches: PatchSet, classes: tuple[ClassCount, ...], problems: Problems
+) -> list[list[tuple[str, Pixels]]]:
     """For each class, the ids and pixels of a few patches drawn at random."""
     count, rng = EXAMPLES * max(_LEAST_EXAMPLES // EXAMPLES // len(classes), 1), np.random.default_rng(0)
     members, examples = patches.table.groupby("label").indices, list[list[tuple[str, Pixels]]]()
     for one in classes:
         examples.append([])
         for row in np.sort(rng.choice(members[one.name], min(count, one.patches), replace=False)):
-            try:
+            with problems.one_input():
                 examples[-1].append((patches.table["id"].iloc[row], patches.read([row])[0]))
-            except InputError as error:
-                problems.adopt([str(error)], 1)
     return examples

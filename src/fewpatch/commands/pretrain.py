@@ -7,19 +7,22 @@ from typing import Any, Literal
 
 from fewpatch.console import log
 from fewpatch.model.model import Model
-from fewpatch.patches.loading import Data, load
-from fewpatch.patches.sources.slides import SlideOptions
+from fewpatch.patches.field_of_view import FieldOfView
+from fewpatch.patches.loading import Data, open_data
+from fewpatch.patches.options import DataOptions, SlideOptions
 from fewpatch.storage.files import PathLike
 from fewpatch.training.finetune import ranks
 from fewpatch.training.fit import fit_encoder
-from fewpatch.training.options import resolve_recipe
 from fewpatch.training.output import model_output
 from fewpatch.training.recipe import Recipe
+from fewpatch.training.start import resolve_recipe
 from fewpatch.training.weak_labels import LabelBy, assign_weak_labels
 
 
 @dataclass(frozen=True, eq=False)
 class Pretrained:
+    """`encoder` is a Model with no classes. `label_by` is the weak label that was used."""
+
     encoder: Model
     path: Path
     label_by: str
@@ -52,22 +55,30 @@ def pretrain(
     seed: int = 0,
     device: str = "auto",
 ) -> Pretrained:
-    """Learn an encoder with no expert label, by telling which slide, folder or image a random crop is from.
+    """Learn an encoder with no expert label, by telling where each random crop is from. A killed run resumes.
 
-    The options are those of `train`. A killed run resumes.
+    Args:
+        data, mpp, at_mpp, slide_options: Large images or slides, and how to read them. See `load`.
+        out: The encoder file to write.
+        objective: The loss. By default, the recipe's.
+        label_by: The weak label. "auto" takes the first of slide, folder and image that gives two classes.
+        patch_size: The side of the crops in pixels. By default, the recipe's.
+        recipe, init, backbone, steps, changes, seed, device: See `train`.
+
+    Returns:
+        The encoder, whose `path` is for `train`'s `init`.
+
+    Raises:
+        InputError: There are fewer than two weak classes, or a file, an option or `out` cannot be used.
+
+    Example:
+        >>> fewpatch.pretrain("slides", "encoder.safetensors", steps=2000)
     """
-    changes = {"loop.objective": objective, **(changes or {})}
-    chosen, path = resolve_recipe(recipe, init, backbone, at_mpp, patch_size, steps, changes, seed), Path(out)
-    with ranks.joined(device) as mine, model_output(path, encoder=True, init=chosen.init_file) as checkpoint:
-        images = load(
-            data,
-            mpp=mpp,
-            size_px=chosen.patch_size,
-            at_mpp=chosen.mpp,
-            whole=True,
-            tiles="all",
-            slide_options=slide_options,
-        )
+    changes, wanted, path = {"loop.objective": objective, **(changes or {})}, FieldOfView(patch_size, at_mpp), Path(out)
+    chosen = resolve_recipe(recipe, changes, init=init, backbone=backbone, field_of_view=wanted, steps=steps)
+    options = DataOptions(mpp, FieldOfView(chosen.patch_size, chosen.mpp, whole=True), None, slide_options, seed)
+    with ranks.join(device) as mine, model_output(path, encoder=True, init=chosen.init_file) as checkpoint:
+        images = open_data(data, options)
         patches, kind = assign_weak_labels(images, label_by)
         if kind == "folder" and label_by == "auto":
             log.warning("Each folder is taken to be one slide. If the folders are classes, give --label-by image.")

@@ -1,6 +1,6 @@
 """`fewpatch verdict train` and `fewpatch verdict predict`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,27 +8,27 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fewpatch.console import counted, listed, log, progress
+from fewpatch.console import counted, listed, progress
 from fewpatch.errors import InputError
 from fewpatch.maps import scan_files
+from fewpatch.maps.cohort import CohortRecord
 from fewpatch.maps.scan_files import Scan
-from fewpatch.maps.verdict.labels import MIN_PATIENTS, choose_lesion, labelled_slides
+from fewpatch.maps.verdict.labels import choose_lesion, read_slide_labels
 from fewpatch.maps.verdict.lesions import FEATURES, Lesions, find_lesions
 from fewpatch.maps.verdict.model import (
-    FOLDS,
-    VerdictEstimate,
     VerdictModel,
+    cross_validate_slides,
     fit_linear,
-    held_out_calls,
+    group_slides,
+    is_verdict_model,
     load_verdict_model,
-    read_values,
-    wilson_interval,
 )
 from fewpatch.maps.verdict.report import lesion_features, write_verdict_report
 from fewpatch.patches.problems import Problems
 from fewpatch.patches.tables import read_table
 from fewpatch.slides.annotations.qupath import write_features
-from fewpatch.storage.files import PathLike, exclusive, output_folder, write_csv, write_json
+from fewpatch.storage.files import PathLike, write_csv, write_json
+from fewpatch.storage.outputs import output_file, output_folder, replacing
 
 UNFAMILIAR_LESION_SHARE = 0.5
 
@@ -54,7 +54,8 @@ class VerdictTrained:
         ]
         if self.left_out:
             lines.append(f"Left out, since the patch model trained on them or their patients: {listed(self.left_out)}.")
-        if len(wrong := self.slides["slide"][self.slides["call"] != self.slides["label"]]):
+        wrong = self.slides["slide"][self.slides["call"] != self.slides["label"]]
+        if len(wrong):
             lines.append(f"Called wrongly when held out: {listed(wrong)}.")
         return "\n".join([*lines, str(self.model.estimate)])
 
@@ -76,9 +77,10 @@ class Verdicts:
         table = self.table
         counts = (f"{count:,} {label}" for label, count in table["label"].value_counts().sort_index().items())
         lines = [f"Called {counted(len(table), 'slide')}: {listed(counts)}. Wrote {self.path} and {self.report}."]
-        if len(unlike := table["slide"][table["unlike_training"] == 1]):
+        unlike, seen = table["slide"][table["unlike_training"] == 1], table["slide"][table["trained_on"] != ""]
+        if len(unlike):
             lines.append(f"Unlike the training tissue, so look before trusting the call: {listed(unlike)}.")
-        if len(seen := table["slide"][table["trained_on"] != ""]):
+        if len(seen):
             lines.append(f"Used in training, so no test of the models: {listed(seen)}.")
         if self.failures:
             lines.append(f"No call, since there is no finished heatmap: {listed(self.failures, 20)}.")
@@ -94,62 +96,53 @@ def verdict_train(
     threshold: float = 0.5,
     seed: int = 0,
 ) -> VerdictTrained:
-    """Learn to call slides from the shape of their heatmaps, and write the verdict model to the JSON file `out`.
+    """Slide-level classification: learn each slide's label from the shape of the lesions in its heatmap.
 
-    `heatmaps` is a folder that `predict` wrote, and `labels` a sheet of `slide`, `label` and optionally `patient`.
-    A lesion is a run of cells where the patch model's class `lesion` has a probability of `threshold` or more.
+    Args:
+        heatmaps: A folder that `predict` wrote.
+        labels: A table of `slide`, `label` and optionally `patient`.
+        out: The JSON file to write.
+        lesion: The patch class that lesions are made of. Needed unless one is plainly named as a tumour.
+        threshold: The least probability of that class in a lesion, between 0 and 1.
+        seed: Draws the folds.
+
+    Returns:
+        The verdict model with its cross-validated accuracy, and the slides that it learned from.
+
+    Raises:
+        InputError: A label has fewer than three patients, or the heatmaps were not all made alike.
+
+    Example:
+        >>> fewpatch.verdict_train("heatmaps", "diagnoses.csv", "verdict.json", lesion="tumour").model.estimate
     """
-    folder, sheet, path = Path(heatmaps), Path(labels), Path(out)
+    folder, path, problems = Path(heatmaps), Path(out), Problems(str(labels))
     if not 0 < threshold < 1:
         raise InputError(f"--threshold is {threshold}. Give a probability between 0 and 1.")
-    if path.exists() and read_values(path) is None:
-        raise InputError(f"{path} exists and is not a verdict model. Give -o a new file name, such as verdict.json.")
-    scans, problems = _scans(folder), Problems(str(sheet))
-    slides, left_out = labelled_slides(sheet, folder, scans, problems)
-    scans = {name: scans[name] for name in slides["slide"]}
-    groups = pd.factorize(slides["patient"].where(slides["patient"] != "", "/" + slides["slide"]), sort=True)[0]
-    patients = pd.Series(groups).groupby(slides["label"]).nunique()
-    if len(patients) < 2 or patients.min() < MIN_PATIENTS:
-        raise InputError(
-            f"{sheet}: a verdict needs two or more labels, each on held-out slides of at least {MIN_PATIENTS} "
-            f"patients, but has {listed(f'{count} {label!r}' for label, count in patients.items()) or 'none'}. "
-            "Scan and label more slides that the patch model did not train on."
-        )
-    first = next(iter(scans))
-    method = scans[first].method
-    _require_method(folder, scans, method.model, method.stride_px, f"the heatmap of {first}")
-    lesion = choose_lesion(method.classes, lesion, folder)
-    if unlike := [name for name, scan in scans.items() if scan.unlike_training]:
-        problems.warn(f"the heatmaps of {listed(unlike)} are unlike the patch model's training tissue. Look at them.")
-
-    with exclusive(path.with_name(f".{path.name}.lock"), path), progress("Measuring lesions", len(scans)) as advance:
-        rows = []
-        for name, scan in scans.items():
-            rows.append(find_lesions(scan_files.read_heatmap(folder / name, scan), lesion, threshold).features)
-            advance(1)
-        measured = pd.DataFrame(rows, columns=FEATURES)
-        features, step_mm = measured.to_numpy(), method.stride_px * method.mpp / 1000
+    with output_file(path, "verdict model", is_verdict_model):
+        scans = _read_finished(folder)
+        slides, left_out = read_slide_labels(Path(labels), folder, scans, problems)
+        groups, folds = group_slides(slides, Path(labels))
+        scans = {name: scans[name] for name in slides["slide"]}
+        first, settings = slides["slide"][0], scans[slides["slide"][0]].method
+        _require_alike(folder, scans, (settings.model, settings.stride_px, settings.tissue), f"the heatmap of {first}")
+        lesion = choose_lesion(settings.classes, lesion, folder)
+        unlike = [name for name, scan in scans.items() if scan.unlike_training]
+        if unlike:
+            problems.warn(
+                f"the heatmaps of {listed(unlike)} are unlike the patch model's training tissue. Look at them."
+            )
+        measured = pd.DataFrame([found.features for _, found in _measure_lesions(folder, scans, lesion, threshold)])
+        features, step_mm = measured.to_numpy(), settings.stride_px * settings.mpp / 1000
         targets, classes = pd.factorize(slides["label"], sort=True)
-        folds = min(FOLDS, int(patients.min()))
-        calls = held_out_calls(features, targets, groups, step_mm, folds, seed)
-        confusion = np.bincount(targets * len(classes) + calls, minlength=len(classes) ** 2).reshape(len(classes), -1)
-        accuracy, independent = float(np.mean(calls == targets)), int(groups.max()) + 1
-        estimate = VerdictEstimate(
-            slides=len(slides),
-            groups=independent,
-            grouped_by="patient" if (slides["patient"] != "").any() else "slide",
-            folds=folds,
-            accuracy=accuracy,
-            interval=wilson_interval(accuracy, independent),  # one patient's slides are one trial, not several
-            balanced_accuracy=float(np.mean(confusion.diagonal() / confusion.sum(1))),
-            confusion=tuple(map(tuple, confusion.tolist())),
-        )
+        by_patient = bool((slides["patient"] != "").any())
+        calls, estimate = cross_validate_slides(features, targets, groups, folds, step_mm, by_patient, seed)
         model = VerdictModel(
             classes=tuple(classes),
             lesion=lesion,
             threshold=threshold,
-            patch_model=method.model,
-            stride_px=method.stride_px,
+            patch_model=settings.model,
+            stride_px=settings.stride_px,
+            tissue=settings.tissue,
             linear=fit_linear(features, targets, step_mm),
             estimate=estimate,
             slide_keys=tuple(sorted(scan.slide.key for scan in scans.values())),
@@ -159,34 +152,52 @@ def verdict_train(
 
 
 def verdict_predict(verdict_model: PathLike, heatmaps: PathLike, out: PathLike) -> Verdicts:
-    """Call every slide in `heatmaps`, a folder that `predict` wrote, and write the calls and lesions in `out`."""
+    """Give each scanned slide a label, a probability and its lesions.
+
+    Args:
+        verdict_model: The file that `verdict_train` wrote.
+        heatmaps: A folder that `predict` wrote.
+        out: The folder to write in.
+
+    Returns:
+        A row for each slide. One with no finished heatmap has none, so check `failed`.
+
+    Raises:
+        InputError: The heatmaps come from another patch model, stride or tissue rule than the verdict model's.
+
+    Example:
+        >>> fewpatch.verdict_predict("verdict.json", "new-heatmaps", "verdicts").table[["slide", "label"]]
+    """
     model, source = load_verdict_model(Path(verdict_model)), Path(heatmaps)
-    scans = _scans(source)
-    _require_method(source, scans, model.patch_model, model.stride_px, str(verdict_model))
-    failures = _unfinished(source, scans)
-    names = _VERDICTS, _LESION_TABLE, _LESION_SHAPES, scan_files.REPORT
-    with output_folder(out, "verdict predict", names) as folder, progress("Calling slides", len(scans)) as advance:
-        for old in (
-            folder / _VERDICTS,
-            folder / scan_files.REPORT,
-            *folder.glob(f"{_LESION_SHAPES}/*.lesions.geojson"),
-        ):
-            old.unlink(missing_ok=True)
+    scans = _read_finished(source)
+    tissue = model.tissue or next(iter(scans.values())).method.tissue
+    _require_alike(source, scans, (model.patch_model, model.stride_px, tissue), str(verdict_model))
+    failures = _list_unfinished(source, scans)
+    names = _LESION_TABLE, _LESION_SHAPES, scan_files.REPORT, _VERDICTS
+    with output_folder(out, "verdict predict", names) as folder, replacing(folder, names) as staging:
         rows, tables = [], {}
-        for name, scan in scans.items():
-            lesions = find_lesions(scan_files.read_heatmap(source / name, scan), model.lesion, model.threshold)
-            write_features(folder / _LESION_SHAPES / f"{name}.lesions.geojson", lesion_features(lesions, model, scan))
-            rows.append({"slide": name, **_call(model, scan, lesions)})
+        for name, lesions in _measure_lesions(source, scans, model.lesion, model.threshold):
+            shapes = lesion_features(lesions, model, scans[name])
+            write_features(staging / _LESION_SHAPES / f"{name}.lesions.geojson", shapes)
+            rows.append({"slide": name, **_classify_slide(model, scans[name], lesions)})
             tables[name] = lesions.table
-            advance(1)
         table = pd.DataFrame(rows).astype({"lesion_count": int}).round(6)
-        write_csv(folder / _LESION_TABLE, pd.concat(tables, names=["slide"]).reset_index("slide").round(6))
-        write_verdict_report(folder / scan_files.REPORT, source, model, scans, table, failures)
-        write_csv(folder / _VERDICTS, table)
+        write_csv(staging / _LESION_TABLE, pd.concat(tables, names=["slide"]).reset_index("slide").round(6))
+        write_verdict_report(staging / scan_files.REPORT, source, model, scans, table, failures)
+        write_csv(staging / _VERDICTS, table)
     return Verdicts(folder / _VERDICTS, table, folder / scan_files.REPORT, failures)
 
 
-def _call(model: VerdictModel, scan: Scan, lesions: Lesions) -> dict[str, Any]:
+def _measure_lesions(
+    folder: Path, scans: Mapping[str, Scan], lesion: str, threshold: float
+) -> Iterator[tuple[str, Lesions]]:
+    with progress("Measuring lesions", len(scans)) as advance:
+        for name, scan in scans.items():
+            yield name, find_lesions(scan_files.read_heatmap(folder / name, scan), lesion, threshold)
+            advance(1)
+
+
+def _classify_slide(model: VerdictModel, scan: Scan, lesions: Lesions) -> dict[str, Any]:
     probabilities = model.linear.probabilities(np.array([[lesions.features[name] for name in FEATURES]]))[0]
     strange_lesion = (lesions.table["unfamiliar_share"].head(1) > UNFAMILIAR_LESION_SHARE).any()
     learned = "verdict" if scan.slide.key in model.slide_keys else ""
@@ -202,34 +213,32 @@ def _call(model: VerdictModel, scan: Scan, lesions: Lesions) -> dict[str, Any]:
     }
 
 
-def _scans(folder: Path) -> dict[str, Scan]:
-    if not (scans := scan_files.finished_below(folder)):
-        raise InputError(
-            f"{folder}: no finished heatmaps here. Give the folder that `fewpatch predict` wrote for slides."
-        )
+def _read_finished(folder: Path) -> dict[str, Scan]:
+    scans = {
+        name: scan for name, scan in scan_files.read_scans(folder).items() if scan_files.read_finished(folder / name)
+    }
+    if not scans:
+        raise InputError(f"{folder}: no finished heatmaps here. Give the folder that `fewpatch predict` wrote.")
     return scans
 
 
-def _unfinished(folder: Path, scans: Mapping[str, Scan]) -> tuple[str, ...]:
+def _list_unfinished(folder: Path, scans: Mapping[str, Scan]) -> tuple[str, ...]:
     """The slides that `predict` was given or began, and did not finish."""
     names = {path.parent.name for name in (scan_files.RECORD, scan_files.TILES) for path in folder.glob(f"*/{name}")}
-    if (table := folder / scan_files.COHORT_TABLE).exists():
-        names |= set(read_table(table, ["slide"])["slide"])
-    else:
-        log.warning(
-            f"{folder}: {scan_files.COHORT_TABLE} is missing, so `fewpatch predict` may not have finished here."
-        )
+    names |= set(CohortRecord.read(folder).sources)
+    if (folder / scan_files.COHORT_TABLE).exists():
+        names |= set(read_table(folder / scan_files.COHORT_TABLE, ["slide"])["slide"])
     return tuple(sorted(names - set(scans)))
 
 
-def _require_method(folder: Path, scans: Mapping[str, Scan], patch_model: str, stride_px: int, origin: str) -> None:
-    """Lesions look different under another patch model or stride, so calls would be wrong without a sign of it."""
-    if other := [name for name, scan in scans.items() if scan.method.model != patch_model]:
-        raise InputError(
-            f"{folder}: {listed(other)} came from another patch model than {origin}. "
-            "Scan all slides with one model, and train the verdict on its heatmaps."
-        )
-    if other := [name for name, scan in scans.items() if scan.method.stride_px != stride_px]:
-        raise InputError(
-            f"{folder}: {listed(other)} came from another stride than {origin}. Scan again with --stride {stride_px}."
-        )
+def _require_alike(folder: Path, scans: Mapping[str, Scan], wanted: tuple[str, int, str], origin: str) -> None:
+    """Lesions look different under another patch model, stride or tissue rule, so labels would be silently wrong."""
+    model, stride_px, tissue = wanted
+    for setting, value, what, remedy in (
+        ("model", model, "patch model", "Scan all slides with one model, and train the verdict on its heatmaps"),
+        ("stride_px", stride_px, "stride", f"Scan again with --stride {stride_px}"),
+        ("tissue", tissue, "tissue rule", f"Scan again with --tissue {tissue}"),
+    ):
+        other = [name for name, scan in scans.items() if getattr(scan.method, setting) != value]
+        if other:
+            raise InputError(f"{folder}: {listed(other)} came from another {what} than {origin}. {remedy}.")

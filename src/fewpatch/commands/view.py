@@ -10,14 +10,14 @@ from pathlib import Path
 from fewpatch.errors import InputError
 from fewpatch.inference.devices import pick_device
 from fewpatch.model.model import Model, load_model
-from fewpatch.patches.field_of_view import for_model
-from fewpatch.patches.loading import Data, load
+from fewpatch.patches.field_of_view import FieldOfView
+from fewpatch.patches.loading import Data, open_data
+from fewpatch.patches.options import DataOptions, SlideOptions
 from fewpatch.patches.patchset import UNLABELLED
-from fewpatch.patches.sources.slides import SlideOptions
-from fewpatch.retrieval.pool import field_of
+from fewpatch.retrieval.pool import open_pool
 from fewpatch.storage.files import PathLike
-from fewpatch.training.options import resolve_recipe
 from fewpatch.training.recipe import Recipe, load_recipe
+from fewpatch.training.start import resolve_recipe
 from fewpatch.viewer.server import listen, serving
 from fewpatch.viewer.session import Session, default_project, open_project
 
@@ -49,34 +49,38 @@ def view(
     browser: bool = True,
     device: str = "auto",
 ) -> Viewed:
-    """Print the viewer's address, open it in the browser, and serve it until Ctrl-C.
+    """Label in the browser and watch the heatmap change. It serves this computer only, until Ctrl-C.
 
-    Labels are kept in the folder `project`, by default fewpatch-labels in or beside `data`. A `model`, or an encoder
-    from `pretrain`, brings its own network, patch size, resolution and classes.
+    Args:
+        data, mpp, at_mpp, patch_size, patients, slide_options: What to read, and how. See `load`.
+        model: A model or an encoder, which brings its own network, patch size, resolution and classes.
+        project: The folder that keeps the labels. By default, fewpatch-labels in or beside `data`.
+        recipe, backbone, device: See `train`. The recipe must keep the encoder frozen.
+        port: By default, a free one.
+        browser: Open the browser, or only print the address.
+
+    Returns:
+        The project folder, and the number of labels.
+
+    Raises:
+        InputError: The port or the project is in use, or the data cannot be read.
+
+    Example:
+        >>> fewpatch.view("slides", model="model.safetensors")
     """
     pick_device(device)
-    known = None if model is None else load_model(model, allow_encoder=True)
-    size_px, at_mpp = field_of(known, backbone, patch_size, at_mpp)
-    if load_recipe(recipe).loop:
+    options = DataOptions(mpp, FieldOfView(patch_size, at_mpp), patients, slide_options)
+    known, chosen = None if model is None else load_model(model, allow_encoder=True), load_recipe(recipe)
+    if chosen.loop:
         raise InputError(
-            f"recipe {load_recipe(recipe).name}: the viewer keeps the encoder frozen. Label with --recipe quick, "
+            f"recipe {chosen.name}: the viewer keeps the encoder frozen. Label with --recipe quick, "
             "export the labels, and give those to `fewpatch train` with this recipe."
         )
-    chosen = load_recipe(recipe) if known else resolve_recipe(recipe, None, backbone, at_mpp, size_px, None, None, 0)
-    if not known:
-        size_px, at_mpp = chosen.patch_size, chosen.mpp
+    if known is None:
+        chosen = resolve_recipe(chosen, backbone=backbone, field_of_view=options.field_of_view)
+        options = options.at(chosen.patch_size, chosen.mpp)
     with listen(port) as listener, open_project(project or default_project(data)) as store:
-        pool = load(
-            data,
-            mpp=mpp,
-            size_px=size_px,
-            at_mpp=at_mpp,
-            tiles="all",
-            skip_bad=True,
-            patients=patients,
-            slide_options=slide_options,
-        )
-        pool = for_model(pool, known.mpp) if known else pool
+        pool = open_pool(data, options, known, backbone).patches if known else open_data(data, options.for_pool())
         session = Session(pool, store, chosen, known, mpp, device)
         with suppress(KeyboardInterrupt), serving(session, listener) as address:
             print(f"{address}\nLabels are saved as you go, in {session.project}. Press Ctrl-C to stop.", flush=True)

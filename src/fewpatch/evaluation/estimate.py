@@ -1,15 +1,17 @@
-"""How accurate a new model is likely to be, and which of its labels to doubt."""
+"""How accurate a new model is likely to be, and its suspected label errors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import pandas as pd
 
+from fewpatch.evaluation.metrics import measure_accuracy
 from fewpatch.inference.projection import Embeddings
-from fewpatch.patches.patchset import PatchSet, Rows
-from fewpatch.patches.splits import group_folds, stratified_folds
+from fewpatch.patches.patchset import PatchSet
+from fewpatch.patches.splits import Fold, group_folds, stratified_folds
 
-DOUBTED_BELOW = 0.2
+SUSPECT_BELOW = 0.2
 NOT_ESTIMATED = "Accuracy was not estimated. Run `fewpatch evaluate` on slides that training did not use."
 
 
@@ -27,19 +29,20 @@ class Estimate:
         figures = f"{self.accuracy:.1%} (balanced {self.balanced_accuracy:.1%}) on {self.patches:,} patches"
         return f"Estimated accuracy: {figures}, {self.method}. {self.caveat}".strip()
 
+    def with_caveat(self, caveat: str) -> Self:
+        return replace(self, caveat=f"{self.caveat} {caveat}".strip())
 
-def estimate_from(probabilities: Embeddings, patches: PatchSet, method: str, caveat: str = "") -> Estimate:
-    right = pd.Series(probabilities.argmax(1) == patches.targets)
-    return Estimate(
-        float(right.mean()), float(right.groupby(patches.targets).mean().mean()), len(right), method, caveat
-    )
+
+def estimate_accuracy(scores: Embeddings, patches: PatchSet, method: str) -> Estimate:
+    """From the logits or probabilities (patches, classes) that labelled patches had when they were held out."""
+    return Estimate(*measure_accuracy(scores.argmax(1), patches.targets), len(patches), method)
 
 
 @dataclass(frozen=True)
 class InnerFolds:
     """Folds within the training labels, with the words for an Estimate made from them."""
 
-    folds: list[tuple[Rows, Rows]]
+    folds: list[Fold]
     method: str = ""
     caveat: str = ""
 
@@ -64,9 +67,9 @@ def inner_folds(patches: PatchSet, most: int, seed: int) -> InnerFolds:
 
 
 def find_label_errors(held_out: Embeddings, patches: PatchSet) -> pd.DataFrame:
-    """The labels that a model trained without them finds least likely, the most doubtful first.
+    """The labels that a model trained without them finds least likely, the least likely first.
 
-    A label is not doubted merely because its class was absent from that model's training.
+    A label is not suspected merely because its class was absent from that model's training.
     """
     given = held_out[np.arange(len(patches)), patches.targets]
     known = pd.Series(given).groupby(patches.targets).transform("max").to_numpy() > 0
@@ -79,5 +82,5 @@ def find_label_errors(held_out: Embeddings, patches: PatchSet) -> pd.DataFrame:
             "prob_likelier": held_out.max(1),
         }
     )
-    doubted = known & (given < DOUBTED_BELOW) & (table["label"] != table["likelier"])
-    return table[doubted].sort_values("prob_label", kind="stable").reset_index(drop=True)
+    suspect = known & (given < SUSPECT_BELOW) & (table["label"] != table["likelier"])
+    return table[suspect].sort_values("prob_label", kind="stable").reset_index(drop=True)

@@ -67,7 +67,7 @@ class Bootstrap:
         auc = None
         if aucs:
             drawn = np.ma.stack([self._auc(self._labels == k, probabilities[:, k], aucs[k]) for k in aucs]).mean(0)
-            auc = _percentiles(drawn, self._units)
+            auc = _percentile_interval(drawn, self._units)
             if math.isclose(*auc):
                 auc = _hull(auc, wilson(auc[0], sizes.min()))
         overall = Intervals(
@@ -81,22 +81,22 @@ class Bootstrap:
         units = support[0] if self._unit == "patch" else self.groups_with
         return overall, {k: _share_interval(recall[:, k], int(units[k]), support[0, k]) for k in present}
 
-    def sums(self, cells: Ints, size: int, values: Floats | Flags | None = None) -> Floats:
-        """Each resample's sum of `values`, or its patches, in each of `size` cells: (1 + resamples, size)."""
+    def sums(self, bins: Ints, size: int, values: Floats | Flags | None = None) -> Floats:
+        """Each resample's sum of `values`, or its patches, in each of `size` bins: (1 + resamples, size)."""
         blocks = self._weights.shape[1]
-        summed = np.bincount(self._blocks * size + cells, values, minlength=blocks * size)
+        summed = np.bincount(self._blocks * size + bins, values, minlength=blocks * size)
         return self._weights @ summed.reshape(blocks, size).astype(np.float64)
 
-    def _counts(self, cells: Ints, size: int, flags: Flags) -> tuple[Floats, Floats]:
-        """Each resample's patches in each of `size` cells, without the flag and with it."""
-        return self.sums(cells, size, ~flags), self.sums(cells, size, flags)
+    def _counts(self, bins: Ints, size: int, flags: Flags) -> tuple[Floats, Floats]:
+        """Each resample's patches in each of `size` bins, without the flag and with it."""
+        return self.sums(bins, size, ~flags), self.sums(bins, size, flags)
 
     def _auc(self, positive: Flags, score: Floats, exact: float) -> Floats:
         """Each resample's AUC on a coarsened ROC curve, moved by what the coarsening does to the data's own."""
         sides = np.sort(score[positive]), np.sort(score[~positive])
         edges = np.unique(np.concatenate([side[:: math.ceil(len(side) / _ROC_STEPS)] for side in sides]))
-        cells = np.searchsorted(edges, score, "left") + np.searchsorted(edges, score, "right")  # ties keep their own
-        negatives, positives = self._counts(cells, 2 * len(edges) + 1, positive)
+        bins = np.searchsorted(edges, score, "left") + np.searchsorted(edges, score, "right")  # ties keep their own
+        negatives, positives = self._counts(bins, 2 * len(edges) + 1, positive)
         wins = (positives * (negatives.cumsum(1) - negatives / 2)).sum(1)
         drawn: Floats = np.ma.divide(wins, positives.sum(1) * negatives.sum(1))
         return np.clip(drawn + (exact - float(drawn[0])), 0, 1)
@@ -109,7 +109,7 @@ def wilson(share: float, trials: float) -> Interval:
     return max(float((middle - half) / (1 + spread)), 0.0), min(float((middle + half) / (1 + spread)), 1.0)
 
 
-def _percentiles(drawn: Floats, units: int) -> Interval:
+def _percentile_interval(drawn: Floats, units: int) -> Interval:
     """The percentile interval, reaching further into the tails by Student's t, since few units understate spread."""
     tail = special.ndtr(math.sqrt(units / (units - 1)) * special.stdtrit(units - 1, 0.025)) if units > 1 else 0
     low, high = np.quantile(np.ma.compressed(drawn), [tail, 1 - tail])
@@ -118,7 +118,7 @@ def _percentiles(drawn: Floats, units: int) -> Interval:
 
 def _share_interval(drawn: Floats, units: int, trials: float) -> Interval:
     """Never narrower than independent patches would make it: with no mistake, every resample is perfect too."""
-    return _hull(_percentiles(drawn, units), wilson(float(drawn[0]), trials))
+    return _hull(_percentile_interval(drawn, units), wilson(float(drawn[0]), trials))
 
 
 def _hull(first: Interval, second: Interval) -> Interval:

@@ -1,4 +1,4 @@
-"""What a test set shares with a model's training data, and how the model does on the rest."""
+"""The leakage check: what a test set shares with a model's training data, and how the model does on the rest."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -64,10 +64,10 @@ class Overlap:
 
 
 def find_overlap(
-    seen: LeakageRecord, patches: PatchSet, right: npt.NDArray[np.bool_]
+    leakage: LeakageRecord, patches: PatchSet, right: npt.NDArray[np.bool_]
 ) -> tuple[Overlap, dict[str, pd.Series]]:
     """The overlap, and for each role a column that gives each patch's closest tie: pixels, slide, patient or ""."""
-    found = {role: seen.overlap(patches.table, role) for role in ("labelled", "unlabelled")}
+    found = {role: leakage.overlap(patches.table, role) for role in ("labelled", "unlabelled")}
     tied = {role: flags.any(axis=1).to_numpy() for role, flags in found.items()}
 
     def shared(role: str) -> Shared:

@@ -66,23 +66,29 @@ class Scores:
 def point_scores(probabilities: npt.ArrayLike, targets: npt.ArrayLike) -> dict[str, Any]:
     """`accuracy`, `balanced_accuracy`, `auc` and `calibration_error` as in `Scores`, without the cost of intervals."""
     chances, labels = np.asarray(probabilities, np.float64), np.asarray(targets, np.int64)
-    return _overall(chances, labels, _aucs(chances, labels))
+    return _score_overall(chances, labels, _measure_aucs(chances, labels))
 
 
-def _aucs(chances: Floats, labels: Ints) -> dict[int, float]:
+def _measure_aucs(chances: Floats, labels: Ints) -> dict[int, float]:
     present = np.unique(labels).tolist()
     return {k: float(metrics.roc_auc_score(labels == k, chances[:, k])) for k in present if len(present) > 1}
 
 
-def _overall(chances: Floats, labels: Ints, aucs: dict[int, float]) -> dict[str, Any]:
-    right = chances.argmax(1) == labels
-    bins = reliability(chances.max(1), right)
+def _score_overall(chances: Floats, labels: Ints, aucs: dict[int, float]) -> dict[str, Any]:
+    accuracy, balanced_accuracy = measure_accuracy(chances.argmax(1), labels)
+    bins = reliability(chances.max(1), chances.argmax(1) == labels)
     return {
-        "accuracy": float(right.mean()),
-        "balanced_accuracy": float(np.mean([right[labels == k].mean() for k in np.unique(labels)])),
+        "accuracy": accuracy,
+        "balanced_accuracy": balanced_accuracy,
         "auc": float(np.mean(list(aucs.values()))) if aucs else None,
         "calibration_error": sum(one.patches * abs(one.accuracy - one.confidence) for one in bins) / len(labels),
     }
+
+
+def measure_accuracy(predicted: Ints, labels: Ints) -> tuple[float, float]:
+    """The accuracy, and the balanced accuracy: the mean recall of the classes that occur in the labels."""
+    right = predicted == labels
+    return float(right.mean()), float(np.mean([right[labels == k].mean() for k in np.unique(labels)]))
 
 
 def scores(
@@ -105,24 +111,24 @@ def scores(
     precision, recall, f1, support = metrics.precision_recall_fscore_support(
         labels, predicted, labels=indices, zero_division=np.nan
     )
-    aucs = _aucs(chances, labels)
+    aucs = _measure_aucs(chances, labels)
     bootstrap = Bootstrap(labels, len(classes), groups, unit or "group")
     intervals, recall_intervals = bootstrap.intervals(right, chances, aucs)
     others, false_alarms = len(labels) - support, confusion.sum(0) - confusion.diagonal()
     return Scores(
         patches=len(labels),
-        **_overall(chances, labels, aucs),
+        **_score_overall(chances, labels, aucs),
         intervals=intervals,
         per_class=tuple(
             ClassScores(
                 name=name,
                 patches=int(support[k]),
                 groups=None if groups is None else int(bootstrap.groups_with[k]),
-                recall=_known(recall[k]),
+                recall=_none_if_nan(recall[k]),
                 recall_interval=recall_intervals.get(k),
-                precision=_known(precision[k]),
+                precision=_none_if_nan(precision[k]),
                 specificity=float(1 - false_alarms[k] / others[k]) if others[k] else None,
-                f1=_known(f1[k]) if support[k] else None,
+                f1=_none_if_nan(f1[k]) if support[k] else None,
                 auc=aucs.get(k),
             )
             for k, name in enumerate(classes)
@@ -155,5 +161,5 @@ def calibration_interval(
     return max(float(low), 0.0), float(high)
 
 
-def _known(value: float) -> float | None:
+def _none_if_nan(value: float) -> float | None:
     return None if np.isnan(value) else float(value)

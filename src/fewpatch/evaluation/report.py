@@ -21,17 +21,21 @@ MANY_UNFAMILIAR = 10 * (1 - FAMILIAR_SHARE)
 def list_cautions(
     patches: PatchSet, found: Scores, overlap: Overlap, unfamiliar: float, unlabelled: int
 ) -> tuple[str, ...]:
+    """The reasons why the scores may mislead. `unfamiliar` is a share, and `unlabelled` a count of patches."""
+    absent = [one.name for one in found.per_class if not one.patches]
+    alone = [one.name for one in found.per_class if one.groups == 1]
+    copies = int(patches.table["key"].duplicated().sum())
     cautions = [*overlap.warnings(), found.intervals.caveat]
     if patches.group_by is None:
         cautions.append(
             "Without those ids, only identical pixels can be checked against training. If these patches share slides "
-            "with it, the scores are optimistic. Give a label sheet with a slide column."
+            "with it, the scores are optimistic. Give a label table with a slide column."
         )
-    if absent := [one.name for one in found.per_class if not one.patches]:
+    if absent:
         cautions.append(f"No patch is labelled {listed(absent)}, so balanced accuracy and AUC leave that out.")
-    if found.intervals.unit != "patch" and (alone := [one.name for one in found.per_class if one.groups == 1]):
+    if found.intervals.unit != "patch" and alone:
         cautions.append(f"Only one {patches.group_by} holds {listed(alone)}, so no interval can show how that varies.")
-    if copies := int(patches.table["key"].duplicated().sum()):
+    if copies:
         cautions.append(f"Copies of other test patches, each counted again: {copies:,}.")
     if unfamiliar > MANY_UNFAMILIAR:
         cautions.append(f"{unfamiliar:.0%} of the patches are unlike the training data. Check the stain and --mpp.")
@@ -65,6 +69,7 @@ def worst_mistakes(patches: PatchSet, table: pd.DataFrame, chances: pd.DataFrame
 
 
 def draw_reliability(found: Scores) -> Figure:
+    """The reliability diagram: how often the model is right, by how sure it is."""
     bins = pd.DataFrame(found.reliability)
     figure = Figure(figsize=(4.8, 4.2), layout="constrained")
     curve, counts = figure.subplots(2, sharex=True, height_ratios=(4, 1))

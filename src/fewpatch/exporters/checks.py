@@ -20,6 +20,7 @@ MAX_LOG_DIFFERENCE = 0.05  # probabilities near 0 and 1 would hide a fault from 
 
 @torch.no_grad()
 def check_export(model: Model, exported: Callable[[Tensor], Tensor], to: Target) -> float:
+    """The largest difference between the export's results and the model's. One that is too large is refused."""
     images = to_unit(torch.from_numpy(generate_patches(CHECKED_PATCHES, model.size_px))).contiguous()
     expected = (model(images).softmax(1) if model.classes else model.encoder(images)).numpy()
     # Two sizes of batch, neither of them the traced one.

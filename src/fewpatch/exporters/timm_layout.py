@@ -19,6 +19,7 @@ from fewpatch.storage.files import write_bytes, write_json
 
 @torch.no_grad()
 def write_timm(model: Model, folder: Path) -> Callable[[Tensor], Tensor]:
+    """Write the files, and return the function that runs them."""
     encoder, info = model.encoder, model.encoder.info
     card = {
         "input_size": (3, encoder.input_px, encoder.input_px),

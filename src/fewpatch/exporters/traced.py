@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fewpatch.errors import FewpatchError
-from fewpatch.model.encoder import resampling
+from fewpatch.model.encoder import resampling_matrix
 from fewpatch.model.model import Model
 from fewpatch.storage.files import write_json
 
@@ -31,7 +31,7 @@ class _Logits(nn.Module):
         super().__init__()
         self.encoder, self.head = model.encoder, model.head
         sides = model.size_px, model.encoder.input_px
-        self.register_buffer("matrix", None if sides[0] == sides[1] else torch.tensor(resampling(*sides)))
+        self.register_buffer("matrix", None if sides[0] == sides[1] else torch.tensor(resampling_matrix(*sides)))
 
     def forward(self, images: Tensor) -> Tensor:
         if self.matrix is not None:
@@ -41,6 +41,7 @@ class _Logits(nn.Module):
 
 
 def write_onnx(model: Model, folder: Path) -> Callable[[Tensor], Tensor]:
+    """Write model.onnx, and return the function that runs it."""
     import onnx
     import onnxruntime
 
@@ -66,6 +67,7 @@ def write_onnx(model: Model, folder: Path) -> Callable[[Tensor], Tensor]:
 
 
 def write_wsinfer(model: Model, folder: Path) -> Callable[[Tensor], Tensor]:
+    """Write a WSInfer package, and return the function that runs it."""
     config = {
         "spec_version": "1.0",
         "architecture": model.encoder.info.backbone.architecture,

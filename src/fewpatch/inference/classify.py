@@ -11,7 +11,7 @@ from fewpatch.console import progress
 from fewpatch.inference.devices import pick_device
 from fewpatch.inference.runtime import Precision, Runtime, cached_runtime, choose_runtime, run_encoder
 from fewpatch.model.model import Model
-from fewpatch.patches.patchset import PatchSet, Rows
+from fewpatch.patches.patchset import Mask, PatchSet, Rows
 
 Floats32 = npt.NDArray[np.float32]
 
@@ -24,55 +24,79 @@ MAX_NEAR_TIES = 0.25  # with more, running them twice would cost what was saved
 
 @dataclass(frozen=True, eq=False)
 class Predictions:
-    """`probabilities` is (patches, classes). `novelty` is (patches,), and above 1 where unlike all training data."""
+    """What `classify` gives, with a row for each patch.
+
+    Attributes:
+        probabilities: (patches, classes), in the order of the model's classes. NaN where a patch is not valid.
+        ood: The out-of-distribution score, which is over 1 where a patch is `unfamiliar`.
+        valid: False where a patch lies on a damaged part of its slide.
+        runtime: The precision that the encoder ran at.
+    """
 
     probabilities: Floats32
     ood: Floats32
+    valid: Mask
     runtime: str = ""
 
     @property
-    def unfamiliar(self) -> npt.NDArray[np.bool_]:
+    def unfamiliar(self) -> Mask:
         return self.ood > 1
 
 
 @torch.no_grad()
-def from_features(model: Model, features: Tensor | npt.NDArray[np.floating]) -> Predictions:
-    """Predictions from the features (patches, width) that the model's encoder gave, such as cached embeddings."""
+def classify_features(model: Model, features: Tensor | npt.NDArray[np.floating]) -> Predictions:
+    """Predictions from the features (patches, width) that the model's encoder gave, such as cached ones."""
     features = torch.as_tensor(features).float()
-    return Predictions(model.head(features).softmax(1).numpy(), model.ood(features).numpy())
+    return Predictions(
+        model.head(features).softmax(1).numpy(), model.ood(features).numpy(), np.ones(len(features), bool)
+    )
 
 
 def classify(
     model: Model, patches: PatchSet, device: str | torch.device = "auto", precision: Precision = "auto"
 ) -> Predictions:
-    """Run the model over patches at its own size and resolution. Memory does not grow with the pixels read.
+    """Run a model over patches, and write nothing. Memory does not grow with the pixels read.
 
-    Where the arithmetic is faster than float32, patches whose label it might have changed are run again in float32.
+    Args:
+        model: From `load_model` or `train`.
+        patches: From `load`, with the model's `size_px` and `mpp`.
+        device: "auto", "cpu", "mps", "cuda" or "cuda:N".
+        precision: "auto" uses a lower precision where it agrees with "float32", and runs near ties again in that.
+
+    Returns:
+        Each patch's probabilities, and whether it is unlike the training data.
+
+    Raises:
+        InputError: There is no such device, or too much of a slide cannot be read.
+
+    Example:
+        >>> patches = fewpatch.load("slide.svs", size_px=model.size_px, at_mpp=model.mpp, tiles="all")
+        >>> fewpatch.classify(model, patches).probabilities.argmax(1)
     """
     device = pick_device(device)
     probabilities = np.empty((len(patches), len(model.classes)), np.float32)
-    ood = np.empty(len(patches), np.float32)
+    ood, valid = np.empty(len(patches), np.float32), np.empty(len(patches), bool)
     if len(patches) <= 4 * CHECKED_PATCHES:
         precision = "float32"  # checking anything faster would cost what it saves
     error = 0.0
 
     def agrees(fast_features: Tensor, exact_features: Tensor) -> bool:
         nonlocal error
-        fast, exact = (from_features(model, features).probabilities for features in (fast_features, exact_features))
+        fast, exact = (classify_features(model, features).probabilities for features in (fast_features, exact_features))
         error = _lead_error(fast, exact)
         drift = np.abs(fast - exact).max(1).mean()
         return bool(drift <= MAX_MEAN_DRIFT and _near_ties(_leads(fast, fast), error).mean() <= MAX_NEAR_TIES)
 
     def fill(runtime: Runtime, rows: Rows, description: str) -> None:
         waiting: list[Tensor] = []
-        start = done = 0
+        start = 0
         with progress(description, len(rows)) as advance:
-            for features in run_encoder(runtime, patches.take(rows)):
+            for positions, features, readable in run_encoder(runtime, patches.take(rows)):
                 waiting.append(features)
-                done += len(features)
+                valid[rows[positions]], done = readable, positions[-1] + 1
                 advance(len(features))
                 if done - start >= HEAD_ROWS or done == len(rows):
-                    some, where = from_features(model, torch.cat(waiting)), rows[start:done]
+                    some, where = classify_features(model, torch.cat(waiting)), rows[start:done]
                     probabilities[where], ood[where] = some.probabilities, some.ood
                     waiting, start = [], done
 
@@ -80,13 +104,14 @@ def classify(
     fill(runtime, np.arange(len(patches)), "Classifying patches")
     if runtime.name != "float32":
         fast, leads = probabilities.copy(), _leads(probabilities, probabilities)
-        settled = np.zeros(len(patches), bool)
-        while len(rows := np.flatnonzero(~settled & _near_ties(leads, error))):
-            fill(cached_runtime(model.encoder, device, torch.float32), rows, "Settling near ties")
-            settled[rows] = True
+        settled, ties = np.zeros(len(patches), bool), _near_ties(leads, error)
+        while ties.any():
+            fill(cached_runtime(model.encoder, device, torch.float32), np.flatnonzero(ties), "Settling near ties")
+            settled |= ties
             # Near ties may be of a tissue that the sample missed, and show a larger error than it did.
-            error = _lead_error(fast[settled], probabilities[settled])
-    return Predictions(probabilities, ood, runtime.name)
+            ties = ~settled & _near_ties(leads, _lead_error(fast[settled], probabilities[settled]))
+    probabilities[~valid] = np.nan
+    return Predictions(probabilities, ood, valid, runtime.name)
 
 
 def _leads(probabilities: Floats32, ranking: Floats32) -> Floats32:

@@ -1,4 +1,4 @@
-"""Choosing a device, and knowing what arithmetic it is good at."""
+"""Choosing a device, and knowing which precisions it is fast at."""
 
 import os
 from collections.abc import Iterator

@@ -1,121 +1,114 @@
-"""Embeddings: an encoder's features for a PatchSet, cached on disk under a key of pixels and encoder."""
+"""An encoder's features for a PatchSet, through the embedding cache on disk."""
 
 import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 import pandas as pd
-import safetensors.numpy
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.nn import functional as F
 
+from fewpatch import __version__
 from fewpatch.console import log, progress
 from fewpatch.inference.devices import pick_device
 from fewpatch.inference.runtime import choose_runtime, run_encoder
 from fewpatch.model.encoder import Encoder
-from fewpatch.patches.patchset import PatchSet, Rows
-from fewpatch.patches.sources.slide_reader import unreadable_rows
+from fewpatch.patches.patchset import Mask, PatchSet, Rows
 from fewpatch.storage import cache
-from fewpatch.storage.files import digest, write_bytes
+from fewpatch.storage.files import digest
+from fewpatch.storage.formats import DamagedFile, FileFormat
 
 Features = npt.NDArray[np.float16]
 
+SHARD_FORMAT = FileFormat("features", 1)
+CODE_VERSION = 1  # raise it with any change that gives other pixels or features for the same file and encoder
 SHARD_ROWS = 1024  # the most that a killed run loses
 CHECKED_PATCHES = 4
 MIN_COSINE = 0.99
 FLOAT16_MAX = 65504.0
 
 
-def extract_features(encoder: Encoder, patches: PatchSet, device: str | torch.device = "auto") -> Features:
-    """Features (len(patches), encoder.width). Only patches that this encoder has not met before are computed."""
-    vectors = np.empty((len(patches), encoder.width), np.float16)
+class Extracted(NamedTuple):
+    """The `features` (n, width) of the patches at positions `rows`. Those that are not `valid` mean nothing."""
+
+    rows: Rows
+    features: Features
+    valid: Mask
+
+
+def extract_features(encoder: Encoder, patches: PatchSet, device: str | torch.device = "auto") -> Extracted:
+    """The features of every patch, in order. Only patches that this encoder has not met before are computed."""
+    features, valid = np.empty((len(patches), encoder.width), np.float16), np.empty(len(patches), bool)
     with progress("Embedding patches", len(patches)) as advance:
-        for rows, some in stream_features(encoder, patches, device):
-            vectors[rows] = some
-            advance(len(rows))
-    return vectors
+        for some in stream_features(encoder, patches, device):
+            features[some.rows], valid[some.rows] = some.features, some.valid
+            advance(len(some.rows))
+    return Extracted(np.arange(len(patches)), features, valid)
 
 
-def stream_features(
-    encoder: Encoder, patches: PatchSet, device: str | torch.device = "auto"
-) -> Iterator[tuple[Rows, Features]]:
-    """Yield (positions, their features) until each patch has come once: the cached ones, then the rest in order."""
+def stream_features(encoder: Encoder, patches: PatchSet, device: str | torch.device = "auto") -> Iterator[Extracted]:
+    """Yield features until each patch has come once: the cached ones, then the rest in order."""
     device = pick_device(device)
-    key = digest(encoder.key(), patches.size_px, patches.mpp)  # not the device: a GPU may embed for a laptop
+    # The device is not in the key: a GPU may embed for a laptop.
+    key = digest(__version__, CODE_VERSION, encoder.key(), patches.size_px, patches.mpp)
     folder = cache.cache_folder() / "embeddings" / key
     keys = pd.Index(patches.table["key"].to_numpy(object))
     missing = np.ones(len(patches), bool)
     for shard in sorted(folder.glob("[!.]*.safetensors")):
-        if missing.any() and (found := _read_shard(shard, keys, missing)):
-            missing[found[0]] = False
+        found = _read_shard(shard, keys, missing) if missing.any() else None
+        if found:
+            missing[found.rows] = False
             yield found
     if not missing.any():
         return
-    rows = np.flatnonzero(missing)
-    todo = patches.take(rows)
-    runtime = choose_runtime(encoder, todo, device, "auto", _close, CHECKED_PATCHES)
-    unsaved: list[Features] = []
-    saved = done = 0
-
-    def save() -> None:
-        nonlocal saved
-        part, vectors, saved = todo.take(np.arange(saved, done)), np.concatenate(unsaved), done
-        unsaved.clear()
-        # A damaged tile is never cached, so that the next run finds the damage too.
-        readable = np.delete(np.arange(len(part)), unreadable_rows(part))
-        if len(readable):
-            _write_shard(folder, part.table["key"].iloc[readable].tolist(), vectors[readable])
-
+    rows, todo = np.flatnonzero(missing), patches.take(missing)
+    runtime = choose_runtime(encoder, todo, device, "auto", _is_close, CHECKED_PATCHES)
+    unsaved: list[Extracted] = []
     try:
-        for features in run_encoder(runtime, todo):
-            vectors = features.clamp(-FLOAT16_MAX, FLOAT16_MAX).half().numpy()
-            start, done = done, done + len(vectors)
-            unsaved.append(vectors)
-            if done - saved >= SHARD_ROWS:
-                save()
-            yield rows[start:done], vectors
+        for positions, features, valid in run_encoder(runtime, todo):
+            unsaved.append(Extracted(rows[positions], features.clamp(-FLOAT16_MAX, FLOAT16_MAX).half().numpy(), valid))
+            yield unsaved[-1]
+            if sum(len(some.rows) for some in unsaved) >= SHARD_ROWS:
+                _write_shard(folder, keys, unsaved)
+                unsaved = []
     finally:
-        if sum(map(len, unsaved)) == done - saved > 0:  # Ctrl-C may land between the two
-            save()
+        if unsaved:
+            _write_shard(folder, keys, unsaved)
 
 
-def _close(fast: Tensor, exact: Tensor) -> bool:
+def _is_close(fast: Tensor, exact: Tensor) -> bool:
     return bool(F.cosine_similarity(fast, exact).min() >= MIN_COSINE)
 
 
-def _read_shard(path: Path, keys: pd.Index, missing: npt.NDArray[np.bool_]) -> tuple[Rows, Features] | None:
-    """The wanted patches that a shard holds. It is named by its content, so damage shows, and it is then dropped."""
-    try:
-        with safe_open(path, "np") as file:
-            names = file.get_tensor("keys").tobytes()
-            held = pd.Index(names.decode().split("\n"), dtype=object)
-            places = keys.get_indexer_for(held)
-            rows = np.unique(places[(places >= 0) & missing[places]])
-            if not len(rows):
-                return None
-            vectors = file.get_tensor("vectors")
-        if digest(names, vectors.data) == path.stem:
-            with suppress(OSError):
-                os.utime(path)
-            return rows, vectors[held.get_indexer(keys[rows])]
-    except (OSError, SafetensorError, ValueError):
-        pass
+def _read_shard(path: Path, keys: pd.Index, missing: Mask) -> Extracted | None:
+    """The wanted patches that a shard holds. A damaged shard is deleted."""
+    with suppress(DamagedFile, KeyError):
+        held = pd.Index((SHARD_FORMAT.read_header(path) or {})["keys"], dtype=object)
+        places = keys.get_indexer_for(held)
+        rows = np.unique(places[(places >= 0) & missing[places]])
+        if not len(rows):
+            return None
+        features = SHARD_FORMAT.read(path)[1]["features"]
+        with suppress(OSError):
+            os.utime(path)
+        return Extracted(rows, features[held.get_indexer(keys[rows])], np.ones(len(rows), bool))
     with suppress(OSError):
         path.unlink()
     return None
 
 
-def _write_shard(folder: Path, keys: list[str], vectors: Features) -> None:
-    distinct, first = np.unique(keys, return_index=True)
-    names, vectors = "\n".join(distinct).encode(), vectors[first]
-    data = safetensors.numpy.save({"keys": np.frombuffer(names, np.uint8), "vectors": vectors})
+def _write_shard(folder: Path, keys: pd.Index, parts: list[Extracted]) -> None:
+    """A damaged tile is never cached, so that the next run finds the damage too."""
+    rows, features, valid = (np.concatenate(column) for column in zip(*parts, strict=True))
+    distinct, first = np.unique(keys[rows[valid]].tolist(), return_index=True)
+    header = {"keys": distinct.tolist()}
     try:
-        write_bytes(folder / f"{digest(names, vectors.data)}.safetensors", data)
+        SHARD_FORMAT.write(folder / f"{digest(header)}.safetensors", header, {"features": features[valid][first]})
         cache.trim(cache.cap_bytes())
     except OSError as error:
         log.warning("Embeddings could not be cached in %s (%s). Set FEWPATCH_CACHE.", folder.parents[1], error.strerror)

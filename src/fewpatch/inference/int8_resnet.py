@@ -107,7 +107,7 @@ class Int8ResNet:
         self.has_pool = type(network.maxpool) is nn.MaxPool2d
         self.border_px, self.border = network.conv1.padding[0], (255 * encoder.mean).round().byte()
         stem = fuse_conv_bn_eval(network.conv1, network.bn1)
-        images = (encoder.resized(to_unit(calibration)) - encoder.mean) / encoder.std
+        images = (encoder.resize(to_unit(calibration)) - encoder.mean) / encoder.std
         outputs = [[stem(images).relu()]]  # of each block of each stage, after the stem's
         exact = network.maxpool(outputs[0][0])
         for stage in _stages(network):
@@ -146,7 +146,7 @@ class Int8ResNet:
     def _levels(self, pixels: Tensor) -> Tensor:
         levels = pixels.permute(0, 3, 1, 2)
         return (
-            levels if levels.shape[-1] == self.encoder.input_px else self.encoder.resized(levels.float()).round().byte()
+            levels if levels.shape[-1] == self.encoder.input_px else self.encoder.resize(levels.float()).round().byte()
         )
 
     def _padded(self, levels: Tensor) -> Tensor:

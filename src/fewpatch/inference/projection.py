@@ -1,5 +1,6 @@
-"""Space: unit vectors in which near means the same tissue. It is learnt from features alone, with no labels."""
+"""The projection from features to embeddings: unit vectors that are near for the same tissue. It needs no labels."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.nn import functional as F
 from fewpatch.inference.augmented_copies import augment_copies
 from fewpatch.inference.features import Features, extract_features
 from fewpatch.model.encoder import Encoder
+from fewpatch.model.out_of_distribution import measure_spread
 from fewpatch.patches.patchset import PatchSet, Rows
 from fewpatch.settings import Settings
 
@@ -23,6 +25,8 @@ CHUNK_ROWS = 4096
 
 
 class ProjectionSettings(Settings):
+    """A recipe calls augmented copies `views`."""
+
     dimensions: PositiveInt = 384
     views: NonNegativeInt = 3  # of one patch, at most
     view_budget: PositiveInt = 512  # views in all
@@ -30,28 +34,15 @@ class ProjectionSettings(Settings):
 
 
 @dataclass(frozen=True, eq=False)
-class AugmentedCopies:
-    """`vectors[i, j]` are the features of view j of the patch at position `rows[i]`."""
-
-    rows: Rows
-    vectors: Features
-
-    def within(self, rows: Rows) -> "AugmentedCopies":
-        """The views of the patches at these sorted positions, numbered as `PatchSet.take` would number them."""
-        kept = np.isin(self.rows, rows)
-        return AugmentedCopies(np.searchsorted(rows, self.rows[kept]), self.vectors[kept])
-
-
-@dataclass(frozen=True, eq=False)
 class Projection:
-    """A point is `(features - centre) @ matrix`, scaled to unit length."""
+    """An embedding is `(features - centre) @ matrix`, scaled to unit length."""
 
     centre: Tensor
     matrix: Tensor
 
-    def __call__(self, vectors: npt.NDArray[np.floating]) -> Embeddings:
-        """Features (n, width) to points (n, dimensions)."""
-        chunks = torch.from_numpy(vectors).split(CHUNK_ROWS)
+    def __call__(self, features: npt.NDArray[np.floating]) -> Embeddings:
+        """Features (n, width) to embeddings (n, dimensions)."""
+        chunks = torch.from_numpy(features).split(CHUNK_ROWS)
         return torch.cat([F.normalize((chunk.float() - self.centre) @ self.matrix) for chunk in chunks]).numpy()
 
 
@@ -61,37 +52,56 @@ def sample_rows(patches: PatchSet, count: int) -> Rows:
     return np.sort(np.argsort(lots, kind="stable")[:count])
 
 
-def extract_augmented_features(
-    encoder: Encoder, patches: PatchSet, settings: ProjectionSettings, device: str | torch.device = "auto"
-) -> AugmentedCopies:
-    """One view each of as many patches as the budget allows; more views each where the patches are few."""
+@dataclass(frozen=True, eq=False)
+class FeatureSet:
+    """Readable patches with their `features`. `copies[i, j]` are those of augmented copy j of patch `copied[i]`."""
+
+    patches: PatchSet
+    features: Features
+    copied: Rows
+    copies: Features
+    settings: ProjectionSettings
+
+    def fit_projection(self, rows: Rows | None = None) -> Projection:
+        """Learn from these patches, or from all.
+
+        Standardise, keep the principal directions, then shrink those along which the copies of one patch differ.
+        """
+        rows = np.arange(len(self.patches)) if rows is None else rows
+        sample = torch.from_numpy(self.features[rows[:: math.ceil(len(rows) / FITTED_ROWS)]]).float()
+        centre, spread = sample.mean(0), measure_spread(sample)
+        sample = (sample - centre) / spread
+        kept = np.isin(self.copied, rows)
+        together = np.concatenate([self.features[self.copied[kept], None], self.copies[kept]], axis=1)
+        groups = (torch.from_numpy(together).float() - centre) / spread
+        basis = _find_directions(torch.cat([sample, groups[:, 1:].flatten(0, 1)]), self.settings.dimensions)
+        scatter = torch.eye(basis.shape[1])
+        if kept.any():
+            differences = (groups - groups.mean(1, keepdim=True)).flatten(0, 1) @ basis
+            usual = (sample @ basis).square().sum(1).mean().clamp_min(1e-8) / self.settings.dimensions
+            scatter += self.settings.invariance * differences.T @ differences / (len(differences) - len(groups)) / usual
+        sizes, directions = torch.linalg.eigh(scatter)
+        return Projection(centre, (basis / spread[:, None]) @ (directions / sizes.clamp_min(1).sqrt()))
+
+
+def collect_features(
+    encoder: Encoder, patches: PatchSet, settings: ProjectionSettings, device: str | torch.device
+) -> FeatureSet:
+    """The features of the readable patches, and of one augmented copy each of as many as the budget allows.
+
+    Where the patches are few, each gets several copies.
+    """
+    _, features, valid = extract_features(encoder, patches, device)
+    patches, features = patches.take(valid), features[valid]
     if not settings.views:
-        return AugmentedCopies(np.zeros(0, np.int64), np.zeros((0, 0, encoder.width), np.float16))
+        return FeatureSet(patches, features, np.zeros(0, np.int64), features[:0, None], settings)
     rows = sample_rows(patches, settings.view_budget)
     count = min(settings.views, settings.view_budget // len(rows))
-    vectors = extract_features(encoder, augment_copies(patches.take(rows), count), device)
-    return AugmentedCopies(rows, vectors.reshape(count, len(rows), -1).swapaxes(0, 1))
+    copies = extract_features(encoder, augment_copies(patches.take(rows), count), device).features
+    return FeatureSet(patches, features, rows, copies.reshape(count, len(rows), -1).swapaxes(0, 1), settings)
 
 
-def fit_projection(vectors: Features, views: AugmentedCopies, settings: ProjectionSettings) -> Projection:
-    """Standardise, keep the main directions, then shrink those along which the views of one patch differ."""
-    sample = torch.from_numpy(vectors[:: -(-len(vectors) // FITTED_ROWS)]).float()
-    centre, spread = sample.mean(0), sample.std(0, correction=0)
-    spread = spread + 1e-2 * spread.mean() + 1e-8  # a feature that barely varies here must not be blown up
-    sample = (sample - centre) / spread
-    together = np.concatenate([vectors[views.rows, None], views.vectors], axis=1)
-    groups = (torch.from_numpy(together).float() - centre) / spread
-    basis = _main_directions(torch.cat([sample, groups[:, 1:].flatten(0, 1)]), settings.dimensions)
-    scatter = torch.eye(basis.shape[1])
-    if views.vectors.size:
-        differences = (groups - groups.mean(1, keepdim=True)).flatten(0, 1) @ basis
-        usual = (sample @ basis).square().sum(1).mean().clamp_min(1e-8) / settings.dimensions
-        scatter += settings.invariance * differences.T @ differences / (len(differences) - len(groups)) / usual
-    sizes, directions = torch.linalg.eigh(scatter)
-    return Projection(centre, (basis / spread[:, None]) @ (directions / sizes.clamp_min(1).sqrt()))
-
-
-def _main_directions(rows: Tensor, count: int) -> Tensor:
+def _find_directions(rows: Tensor, count: int) -> Tensor:
     """Orthonormal columns (width, at most count) that span most of the rows' variance."""
     if len(rows) <= count:
         return torch.linalg.qr(rows.T)[0]  # type: ignore[no-any-return]

@@ -1,19 +1,19 @@
-"""Running an encoder over a PatchSet in the fastest arithmetic that agrees with float32 on those patches."""
+"""Running an encoder over a PatchSet at the lowest precision that agrees with float32 on those patches."""
 
 import copy
 import math
 import os
 import threading
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import cache
-from itertools import islice
-from typing import Literal, TypeVar
+from typing import Literal
 
 import numpy as np
 import torch
+from cachetools import LRUCache, cached
 from timm.models import VisionTransformer
 from torch import Tensor
 from torch.nn import functional as F
@@ -24,23 +24,22 @@ from fewpatch.inference.int8_resnet import Int8ResNet, is_plain_resnet
 from fewpatch.inference.kernels import can_rebuild, rebuild_for_onednn
 from fewpatch.model.encoder import Encoder
 from fewpatch.model.pixels import to_unit
-from fewpatch.patches.patchset import PatchSet, Pixels
+from fewpatch.patches.patchset import Mask, PatchSet, Rows, split_rows
 from fewpatch.slides.colours import STAINS
+from fewpatch.slides.readers.pyramid import Pixels
+from fewpatch.threads import READ_THREADS, map_in_threads
 
 Precision = Literal["auto", "float32"]
-T = TypeVar("T")
 
 GPU_BATCH = 256
 CPU_BATCH_PX = 4 * 224**2  # a batch's activations then stay in the cache
 CPU_CHUNK = 64
 MAX_STREAMS = 8  # more would queue for Python's lock
-MAX_READERS = 16
 KEPT_RUNTIMES = 4
 INT8_PATCHES = 1024  # fewer would not repay calibration and its check
 CALIBRATION_PATCHES = 12
 GENERATED_PATCHES = 4
 
-_kept: OrderedDict[tuple[str, torch.device, torch.dtype], "Runtime"] = OrderedDict()
 _setting_up = threading.RLock()
 
 
@@ -60,11 +59,11 @@ class Runtime:
         self._resnet: Int8ResNet | None = None
         if calibration is not None and is_plain_resnet(encoder):
             self.batch = min(2 * self.batch, 16)  # its activations are smaller
-            self._resnet = _streams().submit(Int8ResNet, encoder, torch.from_numpy(calibration)).result()
+            self._resnet = _get_streams().submit(Int8ResNet, encoder, torch.from_numpy(calibration)).result()
         elif has_onednn(device) and can_rebuild(encoder):
             self.encoder = rebuild_for_onednn(encoder, dtype, int8=calibration is not None)
             first = np.zeros((self.batch, side, side, 3), np.uint8) if calibration is None else calibration
-            _streams().submit(self._run, torch.from_numpy(first)).result()
+            _get_streams().submit(self._run, torch.from_numpy(first)).result()
         else:
             with _gpu_memory():
                 self.encoder = copy.deepcopy(encoder).eval().to(device)
@@ -78,10 +77,10 @@ class Runtime:
         count = len(pixels)
         if count % self.batch:
             # Kernels differ with the batch's size. Padding keeps a patch's features the same in any company.
-            pixels = np.resize(pixels, (count + -count % self.batch, *pixels.shape[1:]))
+            pixels = np.resize(pixels, (self.batch * math.ceil(count / self.batch), *pixels.shape[1:]))
         batches = torch.from_numpy(pixels).split(self.batch)
         if self.device.type == "cpu":
-            streams = _streams()
+            streams = _get_streams()
             futures = [streams.submit(self._run, batch) for batch in batches]
             return lambda: torch.from_numpy(np.concatenate([future.result().numpy() for future in futures])[:count])
         cuda = self.device.type == "cuda"
@@ -121,7 +120,7 @@ def choose_runtime(
     candidates: list[Callable[[], Runtime]] = []
     suits_int8 = is_plain_resnet(encoder) or (type(encoder.network) is VisionTransformer and can_rebuild(encoder))
     if allow_int8 and len(patches) >= INT8_PATCHES and has_int8(device) and has_onednn(device) and suits_int8:
-        candidates.append(lambda: Runtime(encoder, device, dtype, _calibration(patches)))
+        candidates.append(lambda: Runtime(encoder, device, dtype, _draw_calibration(patches)))
     if dtype != torch.float32:
         candidates.append(lambda: cached_runtime(encoder, device, dtype))
     if precision == "float32" or not candidates:
@@ -132,65 +131,47 @@ def choose_runtime(
         fast = make()
         if agrees(fast(sample), expected()):
             return fast
-        log.info("%s disagrees with float32 on these patches, so slower arithmetic is used.", fast.name)
+        log.info("%s disagrees with float32 on these patches, so a higher precision is used.", fast.name)
     return exact
 
 
+@cached(LRUCache(KEPT_RUNTIMES), key=lambda encoder, device, dtype: (encoder.key(), device, dtype), lock=_setting_up)
 def cached_runtime(encoder: Encoder, device: torch.device, dtype: torch.dtype) -> Runtime:
     """A runtime that is set up once in a process, and found again by the encoder's content."""
-    key = encoder.key(), device, dtype
-    with _setting_up:
-        _kept[key] = _kept.pop(key) if key in _kept else Runtime(encoder, device, dtype)
-        while len(_kept) > KEPT_RUNTIMES:
-            _kept.popitem(last=False)
-        return _kept[key]
+    return Runtime(encoder, device, dtype)
 
 
-def prefetch(make: Callable[[int], T], numbers: Iterable[int], threads: int) -> Iterator[T]:
-    """`map(make, numbers)`, with a few results made in threads before they are asked for."""
-    numbers = iter(numbers)
-    with ThreadPoolExecutor(threads) as pool:
-        waiting = deque(pool.submit(make, number) for number in islice(numbers, threads + 1))
-        while waiting:
-            result = waiting.popleft().result()
-            waiting.extend(pool.submit(make, number) for number in islice(numbers, 1))
-            yield result
-
-
-def run_encoder(runtime: Runtime, patches: PatchSet) -> Iterator[Tensor]:
-    """Features of every patch in order, some at a time. Later patches are read and computed meanwhile."""
+def run_encoder(runtime: Runtime, patches: PatchSet) -> Iterator[tuple[Rows, Tensor, Mask]]:
+    """Positions, their features and which were valid, some at a time and in order. Later ones are read meanwhile."""
     on_cpu = runtime.device.type == "cpu"
-    chunk = runtime.batch * math.ceil(CPU_CHUNK / runtime.batch) if on_cpu else runtime.batch
-    readers = min(math.ceil(torch.get_num_threads() / (4 if on_cpu else 1)), MAX_READERS)
-
-    def read(start: int) -> Pixels:
-        return patches.read(np.arange(start, min(start + chunk, len(patches))))
-
-    started: deque[Callable[[], Tensor]] = deque()
-    for pixels in prefetch(read, range(0, len(patches), chunk), readers):
-        started.append(runtime.start(pixels))
+    chunks = split_rows(len(patches), runtime.batch * math.ceil(CPU_CHUNK / runtime.batch) if on_cpu else runtime.batch)
+    readers = min(math.ceil(torch.get_num_threads() / (4 if on_cpu else 1)), READ_THREADS)
+    started: deque[tuple[Rows, Callable[[], Tensor], Mask]] = deque()
+    for rows, (pixels, valid) in zip(chunks, map_in_threads(patches.read_checked, chunks, readers), strict=True):
+        started.append((rows, runtime.start(pixels), valid))
         if len(started) > 1:
-            yield started.popleft()()
-    if started:
-        yield started.popleft()()
+            rows, wait, valid = started.popleft()
+            yield rows, wait(), valid
+    for rows, wait, valid in started:
+        yield rows, wait(), valid
 
 
 def generate_patches(count: int, side_px: int) -> Pixels:
     """Blotches of stain at every scale and strength, the same on every call. They look like no real tissue."""
     rng = np.random.default_rng(0)
 
-    def noise(cell_px: int) -> Tensor:
-        cells = rng.normal(size=(count, 3, side_px // cell_px + 2, side_px // cell_px + 2))
-        return F.interpolate(torch.from_numpy(cells * rng.random((count, 1, 1, 1))), size=side_px, mode="bicubic")
+    def noise(grain_px: int) -> Tensor:
+        coarse = rng.normal(size=(count, 3, side_px // grain_px + 2, side_px // grain_px + 2))
+        return F.interpolate(torch.from_numpy(coarse * rng.random((count, 1, 1, 1))), size=side_px, mode="bicubic")
 
-    field = torch.stack([noise(cell_px) for cell_px in (2, 4, 8, 16, 32)]).sum(0).permute(0, 2, 3, 1).numpy()
+    field = torch.stack([noise(grain_px) for grain_px in (2, 4, 8, 16, 32)]).sum(0).permute(0, 2, 3, 1).numpy()
     contrast, level = rng.uniform(1, 4, (count, 1, 1, 3)), rng.uniform(-3, 1, (count, 1, 1, 3))
     cover = 1 / (1 + np.exp(-contrast * field / field.std((1, 2, 3), keepdims=True) - level))
     amounts = cover * np.linspace(0.2, 1, count).reshape(-1, 1, 1, 1) * (2.5, 1.5, 0.2)
     return np.ascontiguousarray(245 * np.exp(-amounts @ STAINS), np.uint8)
 
 
-def _calibration(patches: PatchSet) -> Pixels:
+def _draw_calibration(patches: PatchSet) -> Pixels:
     """Patches that the check does not use. Generated ones widen the ranges for tissue too rare to be in a sample."""
     rows = ((np.arange(CALIBRATION_PATCHES) + 0.5) * len(patches) / CALIBRATION_PATCHES).astype(int)
     return np.concatenate([patches.read(rows), generate_patches(GENERATED_PATCHES, patches.size_px)])
@@ -200,7 +181,7 @@ def _gpu_memory() -> AbstractContextManager[None]:
     return memory_remedy("Close other programs that use it, choose a smaller --backbone")
 
 
-def _streams() -> ThreadPoolExecutor:
+def _get_streams() -> ThreadPoolExecutor:
     with _setting_up:
         return _start_streams(torch.get_num_threads(), os.getpid())
 

@@ -1,66 +1,84 @@
-"""The slides that DATA names: the folder that each one's results go to, its patient, and whether training saw it."""
+"""The slides that DATA names, the folder that each one's results go to, and what earlier batches left there."""
 
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
 import numpy as np
-import numpy.typing as npt
 import pandas as pd
+from pydantic import Field
 
-from fewpatch.console import listed
-from fewpatch.errors import InputError
 from fewpatch.maps import scan_files
 from fewpatch.model.leakage_record import LeakageRecord
-from fewpatch.patches import identity
+from fewpatch.patches.identity import fold_name, name_slides
+from fewpatch.patches.loading import Data, data_path
+from fewpatch.patches.patchset import PatchSet
+from fewpatch.patches.patients import fill_patients
 from fewpatch.patches.problems import Problems
 from fewpatch.patches.sources.listing import list_files
-from fewpatch.patches.tables import TABLE_SUFFIXES
+from fewpatch.patches.sources.pcam import find_pcam
+from fewpatch.patches.tables import relate_path
+from fewpatch.settings import Settings, validate_settings
 from fewpatch.slides.slide import slide_name
-from fewpatch.storage.files import PathLike
+from fewpatch.storage.files import PathLike, read_record, write_json
 
-_RESERVED = scan_files.COHORT_TABLE, scan_files.REPORT, scan_files.PATCH_TABLE
-
-
-def list_cohort(data: Path, paths: Sequence[Path], patients: PathLike | None, problems: Problems) -> pd.DataFrame:
-    """A row for each slide: `source`, `folder`, `slide` (its id), `patient`, and `mpp` (a sheet's, or NaN)."""
-    if data.suffix.lower() in TABLE_SUFFIXES and data.is_file():
-        table = list_files(data, problems).drop_duplicates("source").reset_index(drop=True)
-    else:
-        table = pd.DataFrame({"source": list(map(str, paths)), "slide": "", "patient": "", "mpp": np.nan})
-    paths = [Path(source) for source in table["source"]]
-    ids = [given or slide_name(path) for given, path in zip(table["slide"], paths, strict=True)]
-    table = table.assign(slide=ids, folder=folder_names(paths))
-    if sheet := identity.patients_sheet(data, patients):
-        as_slides = table.assign(slide_key=table["source"])
-        table = identity.with_patients(
-            as_slides, identity.read_patients(sheet), sheet, Problems(str(data)), required=bool(patients)
-        )
-    return table[["source", "folder", "slide", "patient", "mpp"]]
+COHORT_RECORD = ".fewpatch-cohort"
 
 
-def folder_names(paths: Sequence[Path]) -> list[str]:
-    """Each slide's stem. Slides that share one are named by their whole path below their common folder instead."""
-    names = [slide_name(path) for path in paths]
-    for clash in _clashes(names):
-        root = os.path.commonpath([paths[index].parent for index in clash])
-        for index in clash:
-            names[index] = "_".join(paths[index].relative_to(root).parts)
-    for clash in _clashes(names):
-        raise InputError(f"{listed(paths[index] for index in clash)}: results would share one folder. Rename one.")
+class CohortRecord(Settings):
+    """What a folder of scans remembers between batches. Paths start at that folder.
+
+    `sources` and `errors` are by slide folder: its file, and why its last try failed. `models` are by the model's key.
+    """
+
+    sources: dict[str, str] = Field(default_factory=dict)
+    errors: dict[str, str] = Field(default_factory=dict)
+    models: dict[str, str] = Field(default_factory=dict)
+
+    @classmethod
+    def read(cls, out: Path) -> Self:
+        return validate_settings(cls, read_record(out / COHORT_RECORD), out / COHORT_RECORD)
+
+    def write(self, out: Path) -> None:
+        write_json(out / COHORT_RECORD, self.model_dump())
+
+
+def list_cohort(data: Data, patients: PathLike | None, problems: Problems) -> pd.DataFrame | None:
+    """A row for each slide, with `source`, `slide` (its id), `patient` and `mpp`; or None if DATA is patches."""
+    if isinstance(data, PatchSet) or find_pcam(data_path(data)):
+        return None
+    files = list_files(data_path(data), problems)
+    if files.empty or not (files["is_slide"] & (files["x"] < 0)).all():
+        return None
+    table = files.drop_duplicates("source").reset_index(drop=True)
+    ids = [row.slide or slide_name(Path(row.source)) for row in table.itertuples()]
+    return fill_patients(table.assign(slide=ids, slide_key=table["source"]), data_path(data), patients, problems)
+
+
+def assign_folders(out: Path, paths: Sequence[Path], keys: Sequence[str | None], record: CohortRecord) -> list[str]:
+    """The folder for each slide: the one that it had before, else a name that no other slide has had.
+
+    `keys` are digests of the slides' content, None for a slide that did not open.
+    """
+    scans = scan_files.read_scans(out)
+    by_source = {source: name for name, source in record.sources.items()}
+    names = [by_source.get(relate_path(path, out), "") for path in paths]
+    by_content = {(scan.slide.key, scan.slide.file): name for name, scan in scans.items() if name not in names}
+    used = {*scans, *record.sources}
+    for index, (path, key) in enumerate(zip(paths, keys, strict=True)):
+        names[index] = names[index] or by_content.pop((key or "", path.name), "")
+        stem = slide_name(path)
+        has_moved = stem in used and not (stem in record.sources and (out / record.sources[stem]).exists())
+        if not names[index] and has_moved and stem not in names and (key is None or stem not in scans):
+            names[index] = stem  # no content can be compared, and the file of that name is no longer where it was
+    new = [index for index, name in enumerate(names) if not name]
+    reserved = {fold_name(name) for name in (*used, *scan_files.COHORT_FILES, scan_files.PATCH_TABLE)}
+    for index, name in zip(new, name_slides([paths[index] for index in new], reserved), strict=True):
+        names[index] = name
     return names
 
 
-def _clashes(names: Iterable[str]) -> list[list[int]]:
-    places: dict[str, list[int]] = {}
-    for index, name in enumerate(names):
-        places.setdefault(identity.fold_name(name), []).append(index)
-    return [same for name, same in places.items() if len(same) > 1 or name in _RESERVED]
-
-
-def trained_on(
-    seen: LeakageRecord, keys: Sequence[str], ids: Sequence[str], patients: Sequence[str]
-) -> npt.NDArray[np.str_]:
+def find_training_ties(leakage: LeakageRecord, keys: object, ids: Sequence[str], patients: object) -> list[str]:
     """For each slide file, "slide" or "patient" if the model learned from labels on it or on its patient, else ""."""
-    overlap = seen.overlap(pd.DataFrame({"key": "", "slide_key": keys, "slide": ids, "patient": patients}))
-    return np.where(overlap["slide"], "slide", np.where(overlap["patient"], "patient", ""))
+    overlap = leakage.overlap(pd.DataFrame({"key": "", "slide_key": keys, "slide": ids, "patient": patients}))
+    return list(np.select([overlap["slide"], overlap["patient"]], ["slide", "patient"], "").tolist())

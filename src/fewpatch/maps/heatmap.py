@@ -22,8 +22,8 @@ DECIMALS = 6
 class Heatmap:
     """Rows × columns × classes, empty off tissue. Only the tissue's tiles are held, so glass costs nothing.
 
-    Tile i lies in cell (`rows[i]`, `columns[i]`) of `grid`, and has `probabilities[i]` in the order of `classes`.
-    Tiles may overlap, so each stands only for its cell: the square of one stride at its centre.
+    Tile i lies at (`rows[i]`, `columns[i]`) of `grid`, and has `probabilities[i]` in the order of `classes`.
+    Tiles may overlap, so each stands only for the square of one stride at its centre.
     """
 
     grid: Grid
@@ -38,7 +38,7 @@ class Heatmap:
 
     @property
     def origin(self) -> tuple[int, int]:
-        """The top-left corner (x, y) of cell (0, 0) in level-0 pixels."""
+        """The top-left corner (x, y) of tile (0, 0) in level-0 pixels."""
         margin = (self.grid.extent - self.grid.stride) // 2
         return self.grid.origin[0] + margin, self.grid.origin[1] + margin
 
@@ -67,8 +67,8 @@ class Heatmap:
 
     def outlines(self, groups: npt.NDArray[np.integer]) -> npt.NDArray[np.object_]:
         """A MultiPolygon in level-0 pixels for each group 0, 1, ... of tiles. Tiles of group OFF_TISSUE are in none."""
-        in_cells = outlines(self.layer(groups.astype(np.int32), OFF_TISSUE))
-        placed: npt.NDArray[np.object_] = shapely.transform(in_cells, lambda xy: xy * self.grid.stride + self.origin)
+        in_steps = outlines(self.layer(groups.astype(np.int32), OFF_TISSUE))
+        placed: npt.NDArray[np.object_] = shapely.transform(in_steps, lambda xy: xy * self.grid.stride + self.origin)
         return placed
 
     def table(self) -> pd.DataFrame:

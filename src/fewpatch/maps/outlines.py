@@ -1,4 +1,4 @@
-"""Exact outlines of groups of cells, with their holes."""
+"""Exact outlines of groups of tiles, with their holes."""
 
 import numpy as np
 import numpy.typing as npt
@@ -8,10 +8,10 @@ Edges = npt.NDArray[np.bool_]
 
 
 def outlines(groups: npt.NDArray[np.integer]) -> npt.NDArray[np.object_]:
-    """A valid MultiPolygon for each value 0, 1, ... in `groups` (rows, columns). Negative cells are in none.
+    """A valid MultiPolygon for each value 0, 1, ... in `groups` (rows, columns). Negative tiles are in none.
 
-    Cell (row, column) is the unit square at x = column, y = row. Only the borders are traced, which is many times
-    quicker than merging a square for each cell.
+    Tile (row, column) is the unit square at x = column, y = row. Only the borders are traced, which is many times
+    quicker than merging a square for each tile.
     """
     padded = np.pad(np.maximum(groups, -1), 1, constant_values=-1)
     level = padded[:-1] != padded[1:]  # [y, x + 1] is the edge from (x, y) to (x + 1, y)

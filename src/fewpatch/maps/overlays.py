@@ -20,7 +20,7 @@ _TIFF_TILE_PX = 256
 
 
 def tile_features(heatmap: Heatmap, frame: tuple[int, int]) -> Iterator[str]:
-    """Each cell with its likeliest class, its probabilities, and `unfamiliar`. `frame` is the bounds' corner."""
+    """Each tile with its likeliest class, its probabilities, and `unfamiliar`. `frame` is the bounds' corner."""
     stride = heatmap.grid.stride
     x, y = heatmap.origin[0] + heatmap.columns * stride, heatmap.origin[1] + heatmap.rows * stride
     flags = {"unfamiliar": heatmap.unfamiliar}
@@ -28,7 +28,7 @@ def tile_features(heatmap: Heatmap, frame: tuple[int, int]) -> Iterator[str]:
 
 
 def region_features(heatmap: Heatmap, frame: tuple[int, int]) -> Iterator[str]:
-    """One annotation for each class that was called, and one for all unfamiliar cells: many would slow QuPath."""
+    """One annotation for each class that was called, and one for all unfamiliar tiles: many would slow QuPath."""
     names = *heatmap.classes, UNFAMILIAR_CLASS
     colours = *class_colours(len(heatmap.classes)), UNFAMILIAR_COLOUR
     shapes = heatmap.outlines(heatmap.calls)
@@ -45,7 +45,7 @@ def region_features(heatmap: Heatmap, frame: tuple[int, int]) -> Iterator[str]:
 
 
 def write_probability_map(path: Path, heatmap: Heatmap) -> None:
-    """A pixel for each cell, and a channel for each class and for `unfamiliar`. 255 is 1; off tissue all are 0."""
+    """A pixel for each tile, and a channel for each class and for `unfamiliar`. 255 is 1; off tissue all are 0."""
     values = np.rint(np.column_stack([heatmap.probabilities, heatmap.unfamiliar]) * 255).astype(np.uint8)
     levels = [[Image.fromarray(heatmap.layer(channel, 0)) for channel in values.T]]
     while len(levels) < 2 or max(levels[-1][0].size) > _TIFF_TILE_PX:

@@ -23,8 +23,8 @@ _INK, _FAINT = (30, 30, 30), (110, 110, 110)
 _HATCH = (60, 60, 60), (215, 215, 215)
 
 
-def thumbnail(slide: Slide, heatmap: Heatmap) -> Image.Image:
-    """The slide within its bounds, large enough to give each cell two pixels where the limit allows."""
+def make_thumbnail(slide: Slide, heatmap: Heatmap) -> Image.Image:
+    """The slide within its bounds, large enough to give each tile two pixels where the limit allows."""
     x, y, width, height = slide.bounds
     side = min(max(2 * max(width, height) // heatmap.grid.stride, MIN_SIDE_PX), MAX_SIDE_PX)
     downsample = max(width, height) / side
@@ -39,13 +39,13 @@ def sample_tile_values(
     heatmap: Heatmap, values: npt.NDArray[np.integer], bounds: Box, size: tuple[int, int]
 ) -> npt.NDArray[np.int32]:
     """The value of the tile under each pixel of a picture of `bounds`: (height, width), OFF_TISSUE where none is."""
-    cells = np.pad(heatmap.layer(values.astype(np.int32), OFF_TISSUE), 1, constant_values=OFF_TISSUE)
+    tiles = np.pad(heatmap.layer(values.astype(np.int32), OFF_TISSUE), 1, constant_values=OFF_TISSUE)
     places = []
     for axis in (1, 0):
         centres = bounds[axis] + (np.arange(size[axis]) + 0.5) * bounds[2 + axis] / size[axis]
         numbers = (centres - heatmap.origin[axis]) // heatmap.grid.stride + 1
-        places.append(numbers.clip(0, cells.shape[1 - axis] - 1).astype(np.int64))
-    return cells[np.ix_(*places)]
+        places.append(numbers.clip(0, tiles.shape[1 - axis] - 1).astype(np.int64))
+    return tiles[np.ix_(*places)]
 
 
 def tint(background: Image.Image, calls: npt.NDArray[np.int32], colours: Sequence[Colour]) -> Image.Image:
@@ -112,4 +112,6 @@ def round_length(most: float) -> float:
 
 
 def area_text(area_mm2: float) -> str:
-    return f"{area_mm2:,.{1 if area_mm2 >= 10 else 3 if area_mm2 else 0}f} mm²"
+    """An area with as many digits as a reader needs."""
+    digits = 1 if area_mm2 >= 10 else 3
+    return f"{area_mm2:,.{digits}f} mm²" if area_mm2 else "0 mm²"

@@ -1,36 +1,36 @@
 """Scanning one slide into its folder. This is the piece of work that is spread over devices and machines."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fewpatch.errors import FewpatchError, InputError
+from fewpatch.errors import InputError
 from fewpatch.inference.classify import classify
-from fewpatch.inference.runtime import Precision
 from fewpatch.maps import overlays, picture, scan_files
 from fewpatch.maps.heatmap import Heatmap
 from fewpatch.maps.scan_files import Scan, ScannedSlide, ScanSettings
 from fewpatch.model.model import Model, load_model
-from fewpatch.patches.sources.slide_reader import unreadable_rows
-from fewpatch.patches.sources.slides import SlideOptions, tile_slide
+from fewpatch.patches.sources.slides import tile_slide
 from fewpatch.slides.annotations.qupath import write_features
 from fewpatch.slides.slide import Slide
-from fewpatch.storage.files import atomic, output_folder, write_csv, write_json
+from fewpatch.storage.files import atomic, write_csv, write_json
+from fewpatch.storage.outputs import output_folder, replacing
 
 
 @dataclass(frozen=True, eq=False)
 class ScanTask:
+    """One slide, and the folder for its results."""
+
     slide: Slide
     identity: ScannedSlide
     folder: Path
 
-    def done(self, method: ScanSettings) -> Scan | None:
-        """The finished scan of these very pixels by this method, if the folder holds one."""
-        scan = scan_files.finished(self.folder)
-        same = scan and (scan.slide.key, scan.grid.mpp, scan.method) == (self.slide.key, self.slide.mpp, method)
+    def find_finished(self, settings: ScanSettings) -> Scan | None:
+        """The finished scan of these very pixels with these settings, if the folder holds one."""
+        scan = scan_files.read_finished(self.folder)
+        same = scan and (scan.slide.key, scan.grid.mpp, scan.method) == (self.slide.key, self.slide.mpp, settings)
         return scan if same else None
 
 
@@ -40,74 +40,62 @@ class Scanner:
 
     model: Model | None
     model_path: Path | None
-    method: ScanSettings
-    options: SlideOptions
-    precision: Precision
+    settings: ScanSettings
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "model": None} if self.model_path else self.__dict__
 
-    def __call__(self, job: ScanTask, device: str) -> Scan:
-        with output_folder(job.folder, scan_files.COMMAND, (scan_files.RECORD, *scan_files.RESULTS)), job.slide:
-            # A job that is retried may find that its first try did finish.
-            return job.done(self.method) or self._scan(job, device)
+    def __call__(self, task: ScanTask, device: str) -> None:
+        names = *scan_files.RESULTS, scan_files.RECORD
+        with output_folder(task.folder, scan_files.COMMAND, names), task.slide:
+            scan = task.find_finished(self.settings)  # a task that is tried again may find that it did finish
+            earlier = scan_files.read_scan(task.folder)
+            if scan is None:
+                of_other_pixels = earlier is not None and earlier.slide.key != task.slide.key
+                with replacing(task.folder, names, keep_old=of_other_pixels) as staging:
+                    self._scan(task, staging, device)
 
-    def _scan(self, job: ScanTask, device: str) -> Scan:
-        slide, folder, method = job.slide, job.folder, self.method
-        model = self.model or _opened(self.model_path, method.model)
-        grid, tiles = tile_slide(
-            slide, size_px=method.size_px, at_mpp=method.mpp, stride_px=method.stride_px, options=self.options
-        )
-        predictions = classify(model, tiles, device, self.precision)
+    def _scan(self, task: ScanTask, folder: Path, device: str) -> None:
+        slide, settings = task.slide, self.settings
+        grid, tiles = tile_slide(slide, settings.size_px, settings.mpp, settings.stride_px, settings.tissue)
+        predictions = classify(self._load_model(), tiles, device, settings.precision)
         rows, columns = grid.tile_indices(tiles.table["x"], tiles.table["y"])
-        unreadable = unreadable_rows(tiles)
         del tiles
         order = np.lexsort((columns, rows))
-        kept = order[~np.isin(order, unreadable)]
-        heatmap = Heatmap(
-            grid,
-            model.classes,
-            rows[kept],
-            columns[kept],
-            predictions.probabilities[kept],
-            predictions.unfamiliar[kept],
-        )
-        write_results(folder, heatmap, slide, method.notice)
+        kept = order[predictions.valid[order]]
+        probabilities, unfamiliar = predictions.probabilities[kept], predictions.unfamiliar[kept]
+        heatmap = Heatmap(grid, settings.classes, rows[kept], columns[kept], probabilities, unfamiliar)
+        write_results(folder, heatmap, slide, settings.notice)
         scan = Scan(
-            slide=job.identity,
-            method=method,
+            slide=task.identity,
+            method=settings,
             grid=grid,
             bounds=slide.bounds,
             runtime=predictions.runtime,
             tiles=len(heatmap),
-            unreadable_tiles=len(unreadable),
+            unreadable_tiles=len(order) - len(kept),
             areas_mm2=tuple(heatmap.areas_mm2()),
-            file_bytes=scan_files.file_bytes(folder),
+            file_bytes={name: (folder / name).stat().st_size for name in scan_files.RESULTS},
         )
         write_json(folder / scan_files.RECORD, scan.model_dump(mode="json"))
-        return scan
+
+    def _load_model(self) -> Model:
+        if self.model is None:
+            assert self.model_path
+            model = load_model(self.model_path)
+            if model.key() != self.settings.model:
+                raise InputError(f"{self.model_path}: the model was replaced during the scan. Run the command again.")
+            self.model = model
+        return self.model
 
 
 def write_results(folder: Path, heatmap: Heatmap, slide: Slide, notice: str | None) -> None:
+    """Write every file of a slide's folder but its record."""
     write_csv(folder / scan_files.TILES, heatmap.table())
     write_features(folder / scan_files.TILE_SHAPES, overlays.tile_features(heatmap, slide.bounds[:2]))
     write_features(folder / scan_files.REGIONS, overlays.region_features(heatmap, slide.bounds[:2]))
     overlays.write_probability_map(folder / scan_files.PROBABILITY_MAP, heatmap)
-    thumbnail = picture.thumbnail(slide, heatmap)
+    thumbnail = picture.make_thumbnail(slide, heatmap)
     with atomic(folder / scan_files.THUMBNAIL) as partial:
         thumbnail.save(partial, "JPEG", quality=85)
     picture.write_picture(folder / scan_files.PICTURE, heatmap, thumbnail, slide.bounds, notice)
-
-
-@lru_cache(maxsize=1)
-def _opened(path: Path, key: str) -> Model:
-    model = load_model(path)
-    if model.key() != key:
-        raise InputError(f"{path}: the model was replaced while slides were being scanned. Run the command again.")
-    return model
-
-
-def reason(path: Path, error: Exception) -> str:
-    """Why a slide failed, in a message that names it."""
-    message = str(error) if isinstance(error, FewpatchError) else f"{type(error).__name__}: {error}"
-    return message if path.name in message else f"{path}: {message}"

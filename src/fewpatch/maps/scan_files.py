@@ -3,16 +3,20 @@
 import json
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt, ValidationError
 
 from fewpatch.errors import InputError
 from fewpatch.maps.heatmap import Heatmap, read_tiles
 from fewpatch.settings import Settings
 from fewpatch.slides.readers.pyramid import Box
 from fewpatch.slides.tiling import Grid
+from fewpatch.slides.tissue import TissueRule
+from fewpatch.storage.files import read_record
+from fewpatch.storage.formats import FileFormat
 
-FORMAT_VERSION = 1
+SCAN_FORMAT = FileFormat("scan", 1)
 UNLIKE_TRAINING_SHARE = 0.2  # of a slide's tiles; on tissue like the training set's, about 1% are unfamiliar
 
 COMMAND = "predict"
@@ -21,6 +25,7 @@ TILES, PICTURE, THUMBNAIL = "tiles.csv", "heatmap.png", "thumbnail.jpg"
 TILE_SHAPES, REGIONS, PROBABILITY_MAP = "tiles.geojson", "regions.geojson", "probabilities.ome.tif"
 RESULTS = TILES, PICTURE, THUMBNAIL, TILE_SHAPES, REGIONS, PROBABILITY_MAP
 COHORT_TABLE, REPORT, PATCH_TABLE = "slides.csv", "report.html", "patches.csv"
+COHORT_FILES = REPORT, COHORT_TABLE
 
 
 class ScanSettings(Settings):
@@ -31,13 +36,13 @@ class ScanSettings(Settings):
     size_px: PositiveInt
     mpp: PositiveFloat
     stride_px: PositiveInt
-    tissue: str
-    precision: str
+    tissue: TissueRule
+    precision: Literal["auto", "float32"]
     notice: str | None
 
     @property
-    def marks_file(self) -> str:
-        """The output folder's copy of the model's `Seen` marks: `verdict` may be the first to hear of patients."""
+    def digests_file(self) -> str:
+        """The copy of the model's training digests that lies among scans of version 1."""
         return f".seen-{self.model}.npy"
 
 
@@ -54,7 +59,7 @@ class ScannedSlide(Settings):
 class Scan(Settings):
     """What scan.json holds. `areas_mm2` is in the order of the classes, with the unfamiliar area last."""
 
-    version: int = FORMAT_VERSION
+    version: int = SCAN_FORMAT.version
     slide: ScannedSlide
     method: ScanSettings
     grid: Grid
@@ -74,46 +79,41 @@ class Scan(Settings):
         return self.unfamiliar_share > UNLIKE_TRAINING_SHARE
 
 
-def finished(folder: Path) -> Scan | None:
-    """The folder's record, if it and every result that it lists are there and whole."""
-    try:
-        values = json.loads((folder / RECORD).read_bytes())
-        if values["version"] > FORMAT_VERSION:
-            raise InputError(
-                f"{folder / RECORD}: scan format {values['version']} is newer than this fewpatch reads "
-                f"({FORMAT_VERSION}). Upgrade fewpatch."
-            )
-        scan = Scan.model_validate(values)
-        return scan if scan.file_bytes == file_bytes(folder) else None
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-
-
-def finished_below(out: Path) -> dict[str, Scan]:
-    """The finished scans in an output folder, by the names of their folders."""
-    records = sorted(out.glob(f"*/{RECORD}"))
-    return {record.parent.name: scan for record in records if (scan := finished(record.parent))}
-
-
-def file_bytes(folder: Path) -> dict[str, int]:
-    return {name: (folder / name).stat().st_size for name in RESULTS}
-
-
 def read_heatmap(folder: Path, scan: Scan) -> Heatmap:
+    """The heatmap of a finished scan."""
     try:
         return read_tiles(folder / TILES, scan.grid, scan.method.classes)
     except ValueError:
-        raise InputError(
-            f"{folder / TILES}: the file is damaged. Delete it, and run `fewpatch predict` again."
-        ) from None
+        raise InputError(f"{folder / TILES}: it is damaged. Delete it, and run `fewpatch predict` again.") from None
 
 
-def clear(folder: Path) -> None:
-    """Remove a slide's results, the record first. Files that the user put in the folder stay, and so then does it."""
-    for name in (RECORD, *RESULTS):
-        (folder / name).unlink(missing_ok=True)
-    with suppress(OSError):
-        if all(path.name.startswith((".fewpatch-", ".partial-")) for path in folder.iterdir()):
-            for path in folder.iterdir():
-                path.unlink()
-            folder.rmdir()
+def read_scan(folder: Path) -> Scan | None:
+    """The folder's record, if it has one that can be read."""
+    values = read_record(folder / RECORD)
+    SCAN_FORMAT.require_readable(folder / RECORD, values.get("version"))
+    with suppress(ValidationError):
+        return Scan.model_validate(values)
+    return None
+
+
+def read_scans(out: Path) -> dict[str, Scan]:
+    """The records in an output folder, by the names of their folders."""
+    scans = {record.parent.name: read_scan(record.parent) for record in sorted(out.glob(f"*/{RECORD}"))}
+    return {name: scan for name, scan in scans.items() if scan}
+
+
+def read_finished(folder: Path) -> Scan | None:
+    """The folder's record, if every result that it lists is there and whole."""
+    scan = read_scan(folder)
+    return scan if scan and all(_is_whole(folder / name, size) for name, size in scan.file_bytes.items()) else None
+
+
+def _is_whole(path: Path, size_bytes: int) -> bool:
+    """A GeoJSON file of another size is whole if it still reads as JSON: someone has corrected it."""
+    if not path.is_file():
+        return False
+    if path.stat().st_size == size_bytes:
+        return True
+    with suppress(ValueError):
+        return path.suffix == ".geojson" and json.loads(path.read_bytes()) is not None
+    return False

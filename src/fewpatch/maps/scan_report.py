@@ -1,6 +1,7 @@
 """A cohort's scans as one table and one report."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
@@ -17,13 +18,13 @@ PICTURE_PX = 640
 
 
 def cohort_table(classes: Sequence[str], scans: Mapping[str, Scan], failures: Mapping[str, str]) -> pd.DataFrame:
-    """What slides.csv holds. A slide that failed has a row with its `error` and no figures."""
+    """What slides.csv holds. A slide that failed has its `error`, and the figures of any earlier scan."""
     areas = [*(f"area_mm2_{name}" for name in classes), "unfamiliar_mm2"]
     counts = ["unlike_training", "tiles", "unreadable_tiles"]
     rows = [
         {
             "slide": name,
-            "status": "done",
+            "status": "failed" if name in failures else "done",
             "file": scan.slide.file,
             "patient": scan.slide.patient,
             "tissue_mm2": sum(scan.areas_mm2),
@@ -34,34 +35,35 @@ def cohort_table(classes: Sequence[str], scans: Mapping[str, Scan], failures: Ma
             "tiles": scan.tiles,
             "unreadable_tiles": scan.unreadable_tiles,
             "mpp": scan.grid.mpp,
-            "error": "",
+            "error": failures.get(name, ""),
         }
         for name, scan in scans.items()
     ]
     failed = {"status": "failed", "trained_on": "", "patient": "", "file": ""}
-    rows += [{"slide": name, **failed, "error": message} for name, message in failures.items()]
+    rows += [{"slide": name, **failed, "error": message} for name, message in failures.items() if name not in scans]
     columns = ["slide", "status", "tissue_mm2", *areas, "unfamiliar_share", *counts, "trained_on"]
     table = pd.DataFrame(rows, columns=[*columns, "patient", "file", "mpp", "error"]).round(6)
     return table.astype(dict.fromkeys(counts, "Int64")).sort_values("slide", ignore_index=True)
 
 
-def small(image: Image.Image) -> str:
+def shrink_picture(image: Image.Image) -> str:
     """The picture at a report's size, as a data: URI."""
     image.thumbnail((PICTURE_PX, PICTURE_PX))
     return picture(image)
 
 
-def write_scan_report(out: Path, method: ScanSettings, scans: Mapping[str, Scan], failures: Mapping[str, str]) -> None:
+def write_scan_report(
+    path: Path, out: Path, method: ScanSettings, scans: Mapping[str, Scan], failures: Mapping[str, str]
+) -> None:
+    """Write the report of the scans in the folder `out`."""
     pictures = {}
     for name in sorted(scans, key=lambda name: not scans[name].unlike_training)[:MAX_PICTURED]:
-        with (
-            Image.open(out / name / scan_files.THUMBNAIL) as tissue,
-            Image.open(out / name / scan_files.PICTURE) as page,
-        ):
+        tissue_path, page_path = out / name / scan_files.THUMBNAIL, out / name / scan_files.PICTURE
+        with suppress(OSError), Image.open(tissue_path) as tissue, Image.open(page_path) as page:  # unless deleted
             calls = page.crop((0, 0, *tissue.size))
-            pictures[name] = small(tissue), small(calls)
+            pictures[name] = shrink_picture(tissue), shrink_picture(calls)
     write_report(
-        out / scan_files.REPORT,
+        path,
         "scans.html",
         notice=method.notice,
         method=method,

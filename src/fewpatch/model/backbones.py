@@ -66,7 +66,8 @@ def plan_backbone(preset: Preset, input_px: int, max_pool: bool) -> Backbone:
         raise InputError(f"{preset.repository}: this timm has no {preset.architecture}. Upgrade timm.")
     arguments = dict(preset.arguments)
     input_px = preset.input_px or input_px
-    if tokens := re.match(r"(?:vit|deit3?)_[a-z0-9]+_patch(\d+)_", preset.architecture):
+    tokens = re.match(r"(?:vit|deit3?)_[a-z0-9]+_patch(\d+)_", preset.architecture)
+    if tokens:
         token_px = arguments.get("patch_size", int(tokens[1]))
         input_px = arguments["img_size"] = math.ceil(input_px / token_px) * token_px
     elif card.fixed_input_size:
@@ -109,6 +110,7 @@ def _read_tensors(path: Path) -> Any:
 
 
 def hub_weights(preset: Preset) -> Path:
+    """The file of a backbone's published weights, downloaded if need be."""
     if not preset.repository:
         raise InputError(
             f"{preset.architecture} has no published weights. Choose another --backbone, or --init random."
@@ -124,7 +126,8 @@ def hub_file(repository: str, name: str, note: str = "", otherwise: str | None =
     page = f"https://huggingface.co/{repository}"
     try:
         for file in (name, otherwise or name):
-            if isinstance(cached := try_to_load_from_cache(repository, file), str):
+            cached = try_to_load_from_cache(repository, file)
+            if isinstance(cached, str):
                 return Path(cached)
         log.info("Downloading %s from %s%s. This happens once.", name, page, note)
         with suppress(RemoteEntryNotFoundError):

@@ -18,7 +18,7 @@ from fewpatch.model.presets import DEFAULT_BACKBONE, Triple
 from fewpatch.settings import Settings
 from fewpatch.storage.files import digest
 
-Pool = Literal["mean", "token"]
+Pooling = Literal["mean", "token"]
 
 POOLED_DEPTHS = 4
 
@@ -29,7 +29,7 @@ class EncoderSettings(Settings):
     backbone: str = DEFAULT_BACKBONE
     max_pool: bool = True
     input_px: tuple[PositiveInt, PositiveInt] = (160, 224)
-    pools: tuple[Pool, ...] = ("mean", "token")
+    pools: tuple[Pooling, ...] = ("mean", "token")
     blocks: tuple[PositiveInt, ...] | None = None
     turns: Annotated[int, Field(ge=1, le=8)] = 1
 
@@ -46,7 +46,7 @@ class EncoderInfo(Settings):
     backbone: Backbone
     mean: Triple
     std: Triple
-    pools: tuple[Pool, ...]
+    pools: tuple[Pooling, ...]
     blocks: tuple[int, ...] | None
     turns: int
 
@@ -56,7 +56,7 @@ class Encoder(nn.Module):
 
     With no `pools` the features are the network's own output. Otherwise the feature maps at several depths are
     each pooled in every way listed: the `mean` over positions, and a transformer's class `token`.
-    Outside training, features are averaged over `turns` rotations and flips.
+    Outside training, features are averaged over `turns` rotations and flips: test-time augmentation.
     """
 
     mean: Tensor
@@ -107,12 +107,13 @@ class Encoder(nn.Module):
         return self._keyed[1]
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.average_over_symmetries(self._features, (self.resized(images) - self.mean) / self.std)
+        return self.average_over_symmetries(self._features, (self.resize(images) - self.mean) / self.std)
 
-    def resized(self, images: Tensor) -> Tensor:
-        if (side := int(images.shape[-1])) == self.input_px:
+    def resize(self, images: Tensor) -> Tensor:
+        side = int(images.shape[-1])
+        if side == self.input_px:
             return images
-        matrix = torch.from_numpy(resampling(side, self.input_px)).to(images.device, non_blocking=True)
+        matrix = torch.from_numpy(resampling_matrix(side, self.input_px)).to(images.device, non_blocking=True)
         return matrix @ images @ matrix.T
 
     def average_over_symmetries(self, features: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
@@ -144,7 +145,7 @@ class Encoder(nn.Module):
 
 
 @cache
-def resampling(old_px: int, new_px: int) -> npt.NDArray[np.float32]:
+def resampling_matrix(old_px: int, new_px: int) -> npt.NDArray[np.float32]:
     """Pillow's bilinear resize along one axis, as a (new, old) matrix: an operation that every runtime has."""
     identity = Image.fromarray(np.eye(old_px, dtype=np.float32))
     return np.array(identity.resize((old_px, new_px), Image.Resampling.BILINEAR))

@@ -11,14 +11,14 @@ PROXY_SCALE = 18.0
 
 
 def rbf_kernel(embeddings: Tensor, landmarks: Tensor) -> Tensor:
-    """The Gaussian kernel exp(-|a - b|² / 2) between unit vectors: (points, landmarks)."""
+    """The RBF kernel exp(-|a - b|² / 2) between unit vectors: (embeddings, landmarks)."""
     return (embeddings @ landmarks.T - 1).exp()
 
 
 class HeadInfo(Settings):
     """`embedding` is the width of a projection onto the unit sphere, if there is one before the class weights.
     With `proxies`, those weights are points on the same sphere, and the nearest one gives the class.
-    With `landmarks`, they weigh a point's likeness to that many fixed points on the sphere.
+    With `landmarks`, they weigh the RBF kernel at that many Nyström landmarks.
     """
 
     embedding: int | None = None

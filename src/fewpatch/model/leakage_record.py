@@ -1,4 +1,7 @@
-"""What a model was trained on, kept as digests so that a shared model names no patient, slide or path."""
+"""What a model was trained on, for the leakage check.
+
+A digest of pixels is safe to share. One of a slide's or patient's id can be guessed, so those stay in a private file.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,29 +13,45 @@ import numpy.typing as npt
 import pandas as pd
 
 from fewpatch.patches.identity import fold_name
-from fewpatch.patches.patchset import PatchSet
+from fewpatch.patches.patchset import Mask, PatchSet
 
 Role = Literal["labelled", "unlabelled"]
+Digests = npt.NDArray[np.int64]
+NO_DIGESTS: Digests = np.zeros(0, np.int64)
+IDS_UNCHECKED = (
+    "Slide and patient ids could not be checked against training, since the model's .private file is not beside it. "
+    "Only identical pixels and slide files were looked for."
+)
 
 
 @dataclass(frozen=True, eq=False)
 class LeakageRecord:
-    """64-bit digests of the pixels, slides and patients that training used, with or without their labels."""
+    """64-bit digests of the `content` (pixels, slide files) and the `ids` that training used, with labels or without.
 
-    marks: npt.NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
+    `ids_missing` says that some ids are not known here. Version 1 models kept both kinds `mixed` in `content`.
+    """
+
+    content: Digests = field(default_factory=NO_DIGESTS.copy)
+    ids: Digests = field(default_factory=NO_DIGESTS.copy)
+    ids_missing: bool = False
+    mixed: bool = False
+
+    def separated(self) -> "LeakageRecord":
+        """The same record with nothing guessable in `content`. Mixed digests all count as ids."""
+        return LeakageRecord(ids=self.content) if self.mixed else self
 
     def including(self, patches: PatchSet, role: Role) -> "LeakageRecord":
-        table = patches.table
+        """The record with these patches added."""
+        table, record = patches.table, self.separated()
         cut = table["slide_key"] != ""
-        columns = {
-            "pixels": table["key"],
-            "file": table["slide_key"],
-            "stem": table["slide"][cut],
-            "name": table["slide"][~cut],
-            "patient": table["patient"],
-        }
-        new = [_marks(role, kind, set(column) - {""}) for kind, column in columns.items()]
-        return LeakageRecord(np.unique(np.concatenate([self.marks, *new])))
+
+        def extend(digests: Digests, **columns: pd.Series) -> Digests:
+            new = [_digest_values(role, kind, set(column) - {""}) for kind, column in columns.items()]
+            return np.unique(np.concatenate([digests, *new]))
+
+        content = extend(record.content, pixels=table["key"], file=table["slide_key"])
+        ids = extend(record.ids, stem=table["slide"][cut], name=table["slide"][~cut], patient=table["patient"])
+        return LeakageRecord(content, ids, record.ids_missing)
 
     def overlap(self, table: pd.DataFrame, role: Role = "labelled") -> pd.DataFrame:
         """For each row of a PatchSet's table, whether training had its `pixels`, its `slide` and its `patient`.
@@ -40,11 +59,11 @@ class LeakageRecord:
         Two slide files are compared by content, so that a renamed copy is found and a namesake is not.
         Where either side is loose patches, only the slide's id is there to compare.
         """
+        digests = np.concatenate([self.content, self.ids])
 
-        def known(kind: str, column: str) -> npt.NDArray[np.bool_]:
+        def known(kind: str, column: str) -> Mask:
             codes, values = pd.factorize(table[column])
-            found: npt.NDArray[np.bool_] = np.isin(_marks(role, kind, values), self.marks)[codes]
-            return found
+            return np.asarray(np.isin(_digest_values(role, kind, values), digests)[codes])
 
         loose = (table["slide_key"] == "").to_numpy()
         slide = known("file", "slide_key") | known("name", "slide") | (loose & known("stem", "slide"))
@@ -55,6 +74,6 @@ class LeakageRecord:
         return any(self.overlap(table, role).any(axis=None) for role in get_args(Role))
 
 
-def _marks(role: Role, kind: str, values: Iterable[str]) -> npt.NDArray[np.int64]:
+def _digest_values(role: Role, kind: str, values: Iterable[str]) -> Digests:
     digests = (blake2b(f"{role} {kind} {fold_name(value)}".encode(), digest_size=8).digest() for value in values)
     return np.frombuffer(b"".join(digests), dtype="<i8")

@@ -1,13 +1,13 @@
 """Model: an encoder and a head with all that is needed to use them, and the file that holds them."""
 
-import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from pydantic import PositiveFloat, PositiveInt
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from fewpatch.errors import InputError
@@ -15,16 +15,18 @@ from fewpatch.model.encoder import Encoder, EncoderInfo
 from fewpatch.model.head import Head, HeadInfo
 from fewpatch.model.leakage_record import LeakageRecord
 from fewpatch.model.out_of_distribution import OutOfDistribution
-from fewpatch.settings import Settings, validated
+from fewpatch.settings import Settings, validate_settings
 from fewpatch.slides.slide import ICC_POLICY
-from fewpatch.storage.files import PathLike, digest, write_bytes
+from fewpatch.storage.files import PathLike, digest
+from fewpatch.storage.formats import Arrays, DamagedFile, FileFormat, digest_arrays
 
-FORMAT_VERSION = 1
+MODEL_FORMAT = FileFormat("model", 2, checksum_v1=lambda path, header, arrays: digest_arrays(arrays))
+PRIVATE_FORMAT = FileFormat("private ids", 1)
 
 
-class _Header(Settings):
-    format: str
-    version: int
+class _ModelHeader(Settings):
+    format: str = MODEL_FORMAT.name
+    version: int = MODEL_FORMAT.version
     classes: tuple[str, ...]
     size_px: PositiveInt
     mpp: PositiveFloat | None
@@ -32,13 +34,25 @@ class _Header(Settings):
     encoder: EncoderInfo
     head: HeadInfo
     provenance: dict[str, Any]
-    checksum: str
+    has_private_ids: bool = False
 
 
 class Model(nn.Module):
-    """Maps RGB in 0..1, (batch, 3, size_px, size_px) at `mpp`, to calibrated logits in the order of `classes`.
+    """A trained classifier: a PyTorch module from pixels to calibrated logits. `train` and `load_model` make one.
 
-    What `pretrain` writes is a Model with no classes. `provenance` says how it was made, and holds no name or path.
+    It takes float RGB in 0..1, (batch, 3, size_px, size_px), and gives (batch, classes).
+
+    Attributes:
+        classes: The class names, in the order of the logits. An encoder from `pretrain` has none.
+        size_px: The side of a patch, in pixels at `mpp`.
+        mpp: The patches' µm/px, or None if training did not know it.
+        ood: Scores how far features are out of the training distribution.
+        leakage: Digests of the training data, for the leakage check.
+        provenance: How it was made: the recipe, the seed, the label counts and the estimate. It holds no name or path.
+
+    Example:
+        >>> model = fewpatch.load_model("model.safetensors")
+        >>> probabilities = model(torch.rand(4, 3, model.size_px, model.size_px)).softmax(1)
     """
 
     def __init__(
@@ -48,14 +62,14 @@ class Model(nn.Module):
         classes: tuple[str, ...],
         size_px: int,
         mpp: float | None,
-        ood: OutOfDistribution | None = None,
-        seen: LeakageRecord | None = None,
-        provenance: dict[str, Any] | None = None,
+        ood: OutOfDistribution,
+        leakage: LeakageRecord,
+        provenance: dict[str, Any],
     ) -> None:
         super().__init__()
-        self.encoder, self.head, self.ood = encoder, head, ood or OutOfDistribution(encoder.width)
+        self.encoder, self.head, self.ood = encoder, head, ood
         self.classes, self.size_px, self.mpp = classes, size_px, mpp
-        self.seen, self.provenance = seen or LeakageRecord(), provenance or {}
+        self.leakage, self.provenance = leakage, provenance
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
@@ -65,70 +79,86 @@ class Model(nn.Module):
     def key(self) -> str:
         """A digest of all that decides the predictions."""
         described = self.encoder.info.model_dump(), self.head.info.model_dump(), self.classes, self.size_px, self.mpp
-        return digest(described, checksum(self._tensors()))
+        return digest(described, digest_arrays(self._list_arrays(self.leakage)))
 
     def save(self, path: PathLike) -> None:
-        tensors = self._tensors()
-        header = _Header(
-            format="model",
-            version=FORMAT_VERSION,
+        """Write the model, which is safe to share, and beside it the private file of its training ids, which is not."""
+        leakage = self.leakage.separated()
+        arrays = self._list_arrays(leakage)
+        header = _ModelHeader(
             classes=self.classes,
             size_px=self.size_px,
             mpp=self.mpp,
             encoder=self.encoder.info,
             head=self.head.info,
             provenance=self.provenance,
-            checksum=checksum(tensors),
+            has_private_ids=bool(len(leakage.ids)) or leakage.ids_missing,
         )
-        write_bytes(Path(path), safetensors.torch.save(tensors, {"fewpatch": header.model_dump_json()}))
+        if header.has_private_ids:
+            facts = {"model": digest_arrays(arrays), "ids_missing": leakage.ids_missing}
+            PRIVATE_FORMAT.write(private_file(Path(path)), facts, {"ids": leakage.ids}, private=True)
+        MODEL_FORMAT.write(Path(path), header.model_dump(mode="json"), arrays)
 
-    def _tensors(self) -> dict[str, Tensor]:
-        tensors = {name.replace("ood.", "novelty."): tensor for name, tensor in self.state_dict().items()}
-        tensors |= {"seen": torch.from_numpy(self.seen.marks.copy())}
-        return {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    def _list_arrays(self, leakage: LeakageRecord) -> Arrays:
+        """The weights under the names that the file gives them."""
+        tensors = {re.sub(r"^ood\.", "novelty.", name): tensor for name, tensor in self.state_dict().items()}
+        return {**to_arrays(tensors), "seen": leakage.content}
 
 
-def checksum(tensors: dict[str, Tensor]) -> str:
-    return digest(*(tensors[name].flatten().numpy().data for name in sorted(tensors)))
+def to_arrays(tensors: Mapping[str, Tensor]) -> Arrays:
+    """Tensors on any device as arrays that can be stored."""
+    return {name: tensor.detach().cpu().contiguous().numpy() for name, tensor in tensors.items()}
 
 
-def read_model_header(path: Path) -> dict[str, Any] | None:
-    """The description in a model file, or None if the file is not one."""
-    try:
-        with safe_open(path, "pt") as file:
-            header = json.loads((file.metadata() or {})["fewpatch"])
-    except (OSError, SafetensorError, KeyError, ValueError):
-        return None
-    return header if isinstance(header, dict) and header.get("format") == "model" else None
+def private_file(model: Path) -> Path:
+    """Where the ids of a model's training slides and patients are kept."""
+    return model.with_name(f"{model.name}.private")
 
 
 def load_model(source: PathLike | Model, *, allow_encoder: bool = False) -> Model:
-    """Open a model file. No connection is made and no code in the file is run."""
+    """Open a model file. No connection is made, and no code in the file is run.
+
+    Args:
+        source: The file that `train` wrote. A Model is returned as it is.
+        allow_encoder: Also accept what `pretrain` wrote, which has no classes.
+
+    Returns:
+        The model, on the CPU and ready to predict.
+
+    Raises:
+        InputError: The file is missing, damaged, not a model, or from a later fewpatch.
+
+    Example:
+        >>> fewpatch.load_model("model.safetensors").classes
+        ('stroma', 'tumour')
+    """
     if isinstance(source, Model):
         return source
     path = Path(source)
     if not path.exists():
         raise InputError(f"{path}: no such file. Give the file that `fewpatch train` wrote.")
-    if (values := read_model_header(path)) is None:
-        raise InputError(f"{path}: not a fewpatch model, or cut short. Give the file that `fewpatch train` wrote.")
-    if isinstance(version := values.get("version"), int) and version > FORMAT_VERSION:
-        raise InputError(
-            f"{path}: model format {version} is newer than this fewpatch reads ({FORMAT_VERSION}). Upgrade fewpatch."
-        )
-    header = validated(_Header, values, path)
+    values, arrays = MODEL_FORMAT.read(path)
+    header = validate_settings(_ModelHeader, values, path)
     if not header.classes and not allow_encoder:
         raise InputError(f"{path}: an encoder, with no classes yet. Run `fewpatch train DATA --init {path}` first.")
-    tensors = safetensors.torch.load_file(path)
-    damaged = InputError(f"{path}: the file is damaged. Copy it again, or train again.")
-    if checksum(tensors) != header.checksum:
-        raise damaged
     try:
         encoder = Encoder(header.encoder)
         head = Head(header.head, encoder.width, len(header.classes))
-        ood = OutOfDistribution(encoder.width, len(tensors["novelty.anchors"]))
-        seen = LeakageRecord(tensors.pop("seen").numpy().copy())
-        model = Model(encoder, head, header.classes, header.size_px, header.mpp, ood, seen, header.provenance)
-        model.load_state_dict({name.replace("novelty.", "ood."): tensor for name, tensor in tensors.items()})
+        ood = OutOfDistribution(encoder.width, len(arrays["novelty.anchors"]))
+        leakage = _read_leakage(path, header, arrays)
+        model = Model(encoder, head, header.classes, header.size_px, header.mpp, ood, leakage, header.provenance)
+        del arrays["seen"]
+        model.load_state_dict({re.sub(r"^novelty\.", "ood.", name): torch.tensor(arrays[name]) for name in arrays})
     except (KeyError, RuntimeError, TypeError):
-        raise damaged from None
+        raise InputError(f"{path}: the file is damaged. Copy it again, or train again.") from None
     return model
+
+
+def _read_leakage(path: Path, header: _ModelHeader, arrays: Arrays) -> LeakageRecord:
+    if not header.has_private_ids:
+        return LeakageRecord(arrays["seen"], mixed=header.version == 1)
+    with suppress(DamagedFile):
+        facts, private = PRIVATE_FORMAT.read(private_file(path.resolve()))
+        if facts["model"] == digest_arrays(arrays):
+            return LeakageRecord(arrays["seen"], private["ids"], facts["ids_missing"])
+    return LeakageRecord(arrays["seen"], ids_missing=True)

@@ -1,5 +1,6 @@
-"""Novelty: how unlike the training patches a patch is."""
+"""Out-of-distribution detection: how unlike the training patches a patch is."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -43,17 +44,22 @@ def fit_out_of_distribution(vectors: npt.NDArray[np.floating], folds: Sequence[t
     chosen = np.zeros(len(vectors), bool)
     chosen[np.random.default_rng(0).permutation(len(vectors))[:ANCHORS]] = True
     features = torch.from_numpy(vectors[chosen]).float()
-    spread = features.std(0, correction=0)
     ood = OutOfDistribution(features.shape[1], len(features))
-    ood.scale = 1 / (spread + 1e-2 * spread.mean() + 1e-8)
+    ood.scale = 1 / measure_spread(features)
     ood.anchors = features * ood.scale
     distances, rows = [], np.arange(len(vectors))
     for train, test in folds or [(rows[::2], rows[1::2]), (rows[1::2], rows[::2])]:
         anchors = ood.anchors[torch.from_numpy(np.isin(np.flatnonzero(chosen), train))]
         if len(anchors) and len(test):
-            held_out = torch.from_numpy(vectors[test[:: -(-len(test) // ANCHORS)]]).float()
+            held_out = torch.from_numpy(vectors[test[:: math.ceil(len(test) / ANCHORS)]]).float()
             distances.append(torch.cdist(held_out * ood.scale, anchors).amin(1))
     if not distances:
         return OutOfDistribution(features.shape[1])
     ood.limit = torch.cat(distances).quantile(FAMILIAR_SHARE).clamp_min(1e-6)
     return ood
+
+
+def measure_spread(features: Tensor) -> Tensor:
+    """Each feature's standard deviation, with a floor so that one which barely varies is not blown up."""
+    spread = features.std(0, correction=0)
+    return spread + 1e-2 * spread.mean() + 1e-8

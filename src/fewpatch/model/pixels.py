@@ -1,4 +1,4 @@
-"""Batched changes to pixels that both fixed views and random augmentation are made of."""
+"""Batched changes to pixels that both augmented copies and random augmentation are made of."""
 
 import numpy as np
 import numpy.typing as npt

@@ -37,18 +37,19 @@ PCAM_MD5 = {
     "train_y.h5.gz": "35c2d7259d906cfc8143347bb8e05be7",
     "train_x.h5.gz": "1571f514728f59376b705fc836ff4b63",
 }
-_PCAM_SPLITS = ("train", "valid", "test")
+PCAM_SPLITS = ("train", "valid", "test")
 
 _CRC_TILE = re.compile(r"\w[\w.-]*?CRC-Prim-HE-(\d\d)[^\\:]*\.tif")
-_WORK = ".fewpatch-download"
+WORK_FOLDER = ".fewpatch-download"
 _CHUNK = 1 << 20
 
 
-def _crc(folder: Path) -> tuple[Path, ...]:
-    sheet = folder / "crc.csv"
-    if sheet.exists() and all((folder / label).is_dir() for label in CRC_CLASSES):
-        return (sheet,)
-    download, staging = _download(CRC_ARCHIVE, CRC_MD5, folder), folder / _WORK / "unpacked"
+def download_crc(folder: Path) -> tuple[Path, ...]:
+    """Lay out CRC's class folders, and return its label table."""
+    table_path = folder / "crc.csv"
+    if table_path.exists() and all((folder / label).is_dir() for label in CRC_CLASSES):
+        return (table_path,)
+    download, staging = _download(CRC_ARCHIVE, CRC_MD5, folder), folder / WORK_FOLDER / "unpacked"
     shutil.rmtree(staging, ignore_errors=True)
     rows = []
     with zipfile.ZipFile(download) as archive:
@@ -59,7 +60,8 @@ def _crc(folder: Path) -> tuple[Path, ...]:
             for member in members:
                 # Only a known class and a tile's own name reach the disk, never a path from the archive.
                 path = PurePosixPath(member.filename)
-                if (label := path.parent.name) in CRC_CLASSES and (tile := _CRC_TILE.fullmatch(path.name)):
+                label, tile = path.parent.name, _CRC_TILE.fullmatch(path.name)
+                if label in CRC_CLASSES and tile:
                     (staging / label).mkdir(parents=True, exist_ok=True)
                     (staging / label / path.name).write_bytes(archive.read(member))
                     rows.append((f"{label}/{path.name}", label, tile[1], CRC_MPP))
@@ -69,12 +71,12 @@ def _crc(folder: Path) -> tuple[Path, ...]:
     for label in CRC_CLASSES:
         if not (folder / label).exists():
             (staging / label).rename(folder / label)
-    write_csv(sheet, pd.DataFrame(rows, columns=["path", "label", "slide", "mpp"]))
-    return (sheet,)
+    write_csv(table_path, pd.DataFrame(rows, columns=["path", "label", "slide", "mpp"]))
+    return (table_path,)
 
 
-def _pcam(folder: Path) -> tuple[Path, ...]:
-    # Each split's pixels come last, so that they are never found without their labels and slides.
+def download_pcam(folder: Path) -> tuple[Path, ...]:
+    """Each split's pixels come last, so that they are never found without their labels and slides."""
     for ending, md5 in PCAM_MD5.items():
         target = folder / ending.partition("_")[0] / PurePosixPath(PCAM_PREFIX + ending).name.removesuffix(".gz")
         if target.exists():
@@ -89,7 +91,7 @@ def _pcam(folder: Path) -> tuple[Path, ...]:
             # Pixels shrink little, so the packed size serves for the bar.
             _copy(str(download), iter(functools.partial(source.read, _CHUNK), b""), sink, download.stat().st_size)
         download.unlink()
-    return tuple(folder / split for split in _PCAM_SPLITS)
+    return tuple(folder / split for split in PCAM_SPLITS)
 
 
 def _copy(what: str, chunks: Iterable[bytes], sink: BinaryIO, expected_bytes: int) -> None:
@@ -118,12 +120,12 @@ def _download(address: str, md5: str, folder: Path) -> Path:
             _copy(url, response.iter_content(_CHUNK), sink, int(response.headers.get("Content-Length", 0)))
 
     try:
-        return Path(pooch.retrieve(url, f"md5:{md5}", name, folder / _WORK, downloader=stream))
+        return Path(pooch.retrieve(url, f"md5:{md5}", name, folder / WORK_FOLDER, downloader=stream))
     except requests.RequestException as error:
         cause = f"HTTP {error.response.status_code}" if error.response is not None else type(error).__name__
         raise FewpatchError(
             f"{url}: the download failed ({cause}). Check the network and run this again, "
-            f"or download the file elsewhere and put it in {folder / _WORK}."
+            f"or download the file elsewhere and put it in {folder / WORK_FOLDER}."
         ) from None
     except ValueError:
         raise FewpatchError(f"{url}: the download does not match its checksum, and was deleted. Try again.") from None

@@ -1,7 +1,7 @@
 """The field of view: which square of each image becomes a patch. Tissue is cropped or resampled, never squeezed."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
@@ -10,8 +10,8 @@ from PIL import Image
 
 from fewpatch.console import counted, listed
 from fewpatch.errors import InputError
-from fewpatch.patches.patchset import PatchSet, Pixels
 from fewpatch.patches.problems import Problems
+from fewpatch.slides.readers.pyramid import Pixels
 from fewpatch.slides.slide import MAX_MPP, MIN_MPP
 
 MPP_TOLERANCE = 0.02
@@ -22,7 +22,7 @@ _SPARE = 0.1  # a strip narrower than this share of a square is not worth one mo
 
 @dataclass(frozen=True)
 class FieldOfView:
-    """The field wanted. None keeps the data's own. With `whole`, `size_px` is only the least usable side."""
+    """A patch's side in pixels, and its µm/px. None keeps the data's own. With `whole`, the side is a minimum."""
 
     size_px: int | None = None
     mpp: float | None = None
@@ -35,30 +35,9 @@ class FieldOfView:
 
 
 def check_mpp(mpp: float | None) -> None:
+    """Refuse a µm/px that no microscope has."""
     if mpp is not None and not MIN_MPP <= mpp <= MAX_MPP:
         raise InputError(f"--mpp {mpp:g} is not plausible. Give µm per pixel, from {MIN_MPP:g} to {MAX_MPP:g}.")
-
-
-def slide_mpp(model_mpp: float | None, model_name: object) -> float:
-    """The µm/px at which to cut slides for a model, which must know it."""
-    if model_mpp is None:
-        raise InputError(
-            f"{model_name}: it does not know the µm/px of its training patches, so slides cannot be cut to match. "
-            "Train it again with --mpp, the resolution of those patches."
-        )
-    return model_mpp
-
-
-def for_model(patches: PatchSet, model_mpp: float | None) -> PatchSet:
-    """The patches, with a warning if they know their resolution and the model that will classify them does not."""
-    if model_mpp or not patches.mpp:
-        return patches
-    problems = Problems(patches.name, messages=list(patches.problems))
-    problems.warn(
-        f"the model states no resolution, so the pixels are taken as they are, at {patches.mpp:g} µm/px. "
-        "Results are wrong unless its training patches were about the same: train it with --mpp."
-    )
-    return replace(patches, problems=tuple(problems.messages))
 
 
 @dataclass(frozen=True)
@@ -71,7 +50,7 @@ class Cuts:
     mpp: float | None
 
 
-def cut(pixels: Pixels, box: npt.NDArray[np.float64], size_px: int) -> Pixels:
+def cut_square(pixels: Pixels, box: npt.NDArray[np.float64], size_px: int) -> Pixels:
     """One square of an image, as (size_px, size_px, 3)."""
     left, top, side = box.tolist()
     if side == size_px:
@@ -83,7 +62,7 @@ def cut(pixels: Pixels, box: npt.NDArray[np.float64], size_px: int) -> Pixels:
 
 def plan_cuts(images: pd.DataFrame, field: FieldOfView, problems: Problems) -> Cuts:
     """Fit images to a field. `images` has `id`, `width`, `height`, and `mpp` with NaN where it is unknown."""
-    scale, mpp = _scales(images["mpp"], field, problems)
+    scale, mpp = _find_scales(images["mpp"], field, problems)
     sizes = images[["width", "height"]].to_numpy(dtype=np.float64)
     reach = np.rint(sizes.min(axis=1) * scale).astype(np.int64)  # the largest patch that each could give
     if field.whole:
@@ -97,35 +76,39 @@ def plan_cuts(images: pd.DataFrame, field: FieldOfView, problems: Problems) -> C
     problems.reject(
         [f"{name}: too small for {wanted}. Remove it, or check --mpp." for name in small],
         f"{counted(len(small), 'image')} cannot fill a field of {wanted}: {listed(small, 3)}. "
-        f"Remove them, check --mpp, or train with a smaller --patch-size{_would_fit(reach)}.",
+        f"Remove them, check --mpp, or train with a smaller --patch-size{_hint_size(reach)}.",
     )
     if not usable.any():
         raise InputError(f"{problems.name}: every image is too small for a field of {wanted}. Check --mpp.")
     rows = np.flatnonzero(usable)
     sizes, scale = sizes[rows], scale[rows]
     sides = np.minimum(size_px / scale, sizes.min(axis=1))
-    if resampled := int((scale != 1).sum()):
+    resampled = int((scale != 1).sum())
+    if resampled:
         own = listed((f"{value:g}" for value in images["mpp"].iloc[rows][scale != 1].unique()), 3)
         problems.warn(f"resampled {counted(resampled, 'image')} from {own} to {mpp:g} µm/px.")
     if field.whole:
         squares = [
             (row, left, top, side)
             for row, (width, height), side in zip(rows, sizes, sides, strict=True)
-            for top in _spread(height, side)
-            for left in _spread(width, side)
+            for top in _spread_squares(height, side)
+            for left in _spread_squares(width, side)
         ]
         return Cuts(np.array([square[0] for square in squares]), np.array(squares)[:, 1:], size_px, mpp)
-    if cropped := int((sizes.max(axis=1) > sides * (1 + MPP_TOLERANCE)).sum()):
+    cropped = int((sizes.max(axis=1) > sides * (1 + MPP_TOLERANCE)).sum())
+    if cropped:
         problems.warn(f"cropped {counted(cropped, 'larger image')} to the central {wanted}.")
     corners = (sizes - sides[:, None]) / 2
     return Cuts(rows, np.column_stack([np.where(scale[:, None] == 1, corners // 1, corners), sides]), size_px, mpp)
 
 
-def _would_fit(reach: npt.NDArray[np.int64]) -> str:
+def _hint_size(reach: npt.NDArray[np.int64]) -> str:
     return f" ({reach.min()} fits all)" if reach.min() >= MIN_SIZE_PX else ""
 
 
-def _scales(own: pd.Series, field: FieldOfView, problems: Problems) -> tuple[npt.NDArray[np.float64], float | None]:
+def _find_scales(
+    own: pd.Series, field: FieldOfView, problems: Problems
+) -> tuple[npt.NDArray[np.float64], float | None]:
     """How many patch pixels each image's pixel makes, and the patches' µm/px."""
     unknown = int(own.isna().sum())
     mpp = field.mpp or (None if unknown == len(own) else float(own.mode().max()))
@@ -140,7 +123,7 @@ def _scales(own: pd.Series, field: FieldOfView, problems: Problems) -> tuple[npt
     return np.where(np.abs(scale - 1) <= MPP_TOLERANCE + 1e-9, 1.0, scale), mpp
 
 
-def _spread(length: float, side: float) -> list[float]:
+def _spread_squares(length: float, side: float) -> list[float]:
     """Starts of the fewest squares that cover a length, overlapping evenly."""
     count = math.ceil(length / side - _SPARE)
     starts = np.linspace(0, length - side, count) if count > 1 else [(length - side) / 2]

@@ -3,25 +3,41 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 import pandas as pd
 
 from fewpatch.errors import InputError
+from fewpatch.patches.problems import Problem
+from fewpatch.slides.readers.pyramid import Pixels
 from fewpatch.storage.files import digest
 
-Pixels = npt.NDArray[np.uint8]
+Mask = npt.NDArray[np.bool_]
 Rows = npt.NDArray[np.int64]
-Reader = Callable[[Rows], Pixels]
 
 UNLABELLED = -1
 COLUMNS = ("id", "label", "slide", "patient", "region", "source", "x", "y", "extent", "key", "slide_key")
 
 
+class Read(NamedTuple):
+    """uint8 `pixels` (patches, side, side, 3). A patch is not `valid`, and is blank, where its slide is damaged."""
+
+    pixels: Pixels
+    valid: Mask
+
+    @classmethod
+    def whole(cls, pixels: Pixels) -> "Read":
+        return cls(pixels, np.ones(len(pixels), bool))
+
+
+Reader = Callable[[Rows], Read]
+
+
 @dataclass(frozen=True, eq=False)
 class PatchSet:
-    """Square RGB patches of one size and resolution. A split is a choice of rows: see `take`.
+    """Square RGB patches of one size and resolution. `load` makes one, and `take` picks rows from it.
 
     `table` has one row for each patch. Text columns hold "" where nothing is known.
 
@@ -38,6 +54,10 @@ class PatchSet:
 
     The table's index numbers the patches as `reader` knows them, and survives `take`.
     `reader` is safe to call from several threads, and can be pickled.
+
+    Example:
+        >>> patches = fewpatch.load("crc/crc.csv")
+        >>> tumour = patches.take(patches.table["label"] == "01_TUMOR")
     """
 
     table: pd.DataFrame
@@ -46,14 +66,22 @@ class PatchSet:
     mpp: float | None
     reader: Reader = field(repr=False)
     name: str = "DATA"
-    problems: tuple[str, ...] = ()
-    failed: int = 0
+    problems: tuple[Problem, ...] = ()
 
     def __len__(self) -> int:
         return len(self.table)
 
+    @property
+    def failed(self) -> int:
+        """The number of inputs that were left out."""
+        return sum(problem.failed for problem in self.problems)
+
     def read(self, rows: npt.ArrayLike) -> Pixels:
-        """Pixels of the patches at these positions, in that order: (len(rows), size_px, size_px, 3)."""
+        """uint8 pixels of the patches at these positions, in that order: (len(rows), size_px, size_px, 3)."""
+        return self.read_checked(rows).pixels
+
+    def read_checked(self, rows: npt.ArrayLike) -> Read:
+        """As `read`, with which patches were valid. Use it for unlabelled tiles, which may lie on damaged parts."""
         return self.reader(self.table.index.to_numpy()[np.asarray(rows, dtype=np.int64)])
 
     def take(self, rows: npt.ArrayLike) -> "PatchSet":
@@ -61,16 +89,18 @@ class PatchSet:
         return replace(self, table=self.table.iloc[np.asarray(rows)])
 
     def labelled(self) -> "PatchSet":
+        """The patches that have a label."""
         return self.take(self.targets != UNLABELLED)
 
     def relabel(self, labels: Sequence[str] | npt.NDArray[np.str_]) -> "PatchSet":
         """The same patches under other labels, with the classes that those name."""
         table = self.table.assign(label=list(labels))
-        return replace(self, table=table, classes=tuple(sorted(set(table["label"]) - {""})))
+        return replace(self, table=table, classes=list_classes(table))
 
     def with_classes(self, classes: Sequence[str]) -> "PatchSet":
         """Number the labels by a model's classes. They are matched by name, never by position."""
-        if unknown := sorted(set(self.table["label"]) - {"", *classes}):
+        unknown = sorted(set(self.table["label"]) - {"", *classes})
+        if unknown:
             raise InputError(
                 f"{self.name}: the model has no class named {', '.join(map(repr, unknown))}. "
                 f"Its classes are {', '.join(map(repr, classes))}. Rename or remove those labels."
@@ -99,3 +129,13 @@ class PatchSet:
         """A digest of the pixels, labels and groups in order. It does not depend on where the files lie."""
         columns = [self.table[name].tolist() for name in ("key", "label", "slide", "patient", "region")]
         return digest(columns, self.classes, self.size_px, self.mpp)
+
+
+def list_classes(table: pd.DataFrame) -> tuple[str, ...]:
+    """The classes that a table's labels name, sorted."""
+    return tuple(sorted(set(table["label"].unique()) - {""}))
+
+
+def split_rows(count: int, step: int) -> list[Rows]:
+    """The positions up to `count`, `step` at a time."""
+    return [np.arange(start, min(start + step, count)) for start in range(0, count, step)]

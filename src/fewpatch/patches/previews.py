@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import shapely
 from PIL import Image, ImageDraw
 
-from fewpatch.patches.sources.slides import SlideOptions
+from fewpatch.patches.options import SlideOptions
 from fewpatch.slides.annotations.regions import find_annotations, read_annotations
 from fewpatch.slides.colours import class_colours
 from fewpatch.slides.readers.pyramid import Colour
@@ -17,12 +17,14 @@ PREVIEW_PX = 1024
 
 @dataclass(frozen=True)
 class Preview:
+    """One slide's picture, with the colour of each class in it."""
+
     image: Image.Image
     tissue_mm2: float
     legend: dict[str, Colour]
 
 
-def preview(slide: Slide, options: SlideOptions, palette: dict[str, int]) -> Preview:
+def draw_preview(slide: Slide, options: SlideOptions, palette: dict[str, int]) -> Preview:
     """Draw one slide. `palette` numbers the colours by case-folded class name, and gains any name that is new."""
     tissue = find_tissue(slide, options.tissue)
     image = Image.fromarray(tissue_preview(slide, tissue, max_px=PREVIEW_PX))

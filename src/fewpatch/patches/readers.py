@@ -1,160 +1,144 @@
-"""Decoding every patch once: to prove it readable, to digest it, and to keep it if there is room."""
+"""Sets made from other sets, and decoding every patch once: to prove it readable, digest it and keep it."""
 
-import os
+import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
-import numpy.typing as npt
 import pandas as pd
 
 from fewpatch.console import progress
 from fewpatch.errors import InputError
-from fewpatch.patches.field_of_view import Cuts, FieldOfView, cut, plan_cuts
-from fewpatch.patches.patchset import COLUMNS, PatchSet, Pixels, Reader, Rows
+from fewpatch.patches.field_of_view import Cuts, FieldOfView, cut_square, plan_cuts
+from fewpatch.patches.patchset import COLUMNS, PatchSet, Read, Reader, Rows, list_classes, split_rows
 from fewpatch.patches.problems import Problems
-from fewpatch.patches.sources.slide_reader import unreadable_numbers, unreadable_rows
+from fewpatch.slides.readers.pyramid import Pixels
 from fewpatch.storage.files import digest
+from fewpatch.threads import READ_THREADS, map_in_threads
 
 MAX_KEPT_BYTES = 1 << 30  # sets with more pixels than this are read from their files each time
 
-_THREADS = min(16, os.cpu_count() or 1)
 _BYTES_PER_TASK = 2 << 20
 
 
 @dataclass(frozen=True, eq=False)
-class Kept:
-    """Reads from memory."""
+class MemoryReader:
+    """Reads decoded pixels."""
 
     pixels: Pixels
 
-    def __call__(self, rows: Rows) -> Pixels:
-        return self.pixels[rows]
+    def __call__(self, rows: Rows) -> Read:
+        return Read.whole(self.pixels[rows])
 
 
 @dataclass(frozen=True, eq=False)
-class Refitted:
-    """Reads another reader's patches and cuts them to a new field."""
+class _RefitReader:
+    """Reads another set's patches and cuts them to a new field of view."""
 
-    reader: Reader
-    rows: Rows
-    boxes: npt.NDArray[np.float64]
-    size_px: int
+    patches: PatchSet
+    cuts: Cuts
 
-    @property
-    def unreadable(self) -> Rows:
-        return np.flatnonzero(np.isin(self.rows, list(unreadable_numbers(self.reader))))
-
-    def __call__(self, rows: Rows) -> Pixels:
-        out = np.empty((len(rows), self.size_px, self.size_px, 3), np.uint8)
-        for place, pixels in enumerate(self.reader(self.rows[rows])):
-            out[place] = cut(pixels, self.boxes[rows[place]], self.size_px)
-        return out
+    def __call__(self, rows: Rows) -> Read:
+        originals, valid = self.patches.read_checked(self.cuts.images[rows])
+        pixels = np.empty((len(rows), self.cuts.size_px, self.cuts.size_px, 3), np.uint8)
+        for place, row in enumerate(rows):
+            pixels[place] = cut_square(originals[place], self.cuts.boxes[row], self.cuts.size_px)
+        return Read(pixels, valid)
 
 
 @dataclass(frozen=True, eq=False)
-class Joined:
+class _JoinedReader:
     """Reads each patch from the set that it came from."""
 
     parts: Sequence[PatchSet]
 
-    @property
-    def unreadable(self) -> Rows:
-        starts = np.cumsum([0, *map(len, self.parts)])
-        return np.concatenate([starts[index] + unreadable_rows(part) for index, part in enumerate(self.parts)])
-
-    def __call__(self, rows: Rows) -> Pixels:
-        out = np.empty((len(rows), self.parts[0].size_px, self.parts[0].size_px, 3), np.uint8)
+    def __call__(self, rows: Rows) -> Read:
+        side = self.parts[0].size_px
+        pixels, valid = Read.whole(np.empty((len(rows), side, side, 3), np.uint8))
         starts = np.cumsum([0, *map(len, self.parts)])
         owners = np.searchsorted(starts, rows, side="right") - 1
         for owner in np.unique(owners):
-            out[owners == owner] = self.parts[owner].read(rows[owners == owner] - starts[owner])
-        return out
+            own = owners == owner
+            pixels[own], valid[own] = self.parts[owner].read_checked(rows[own] - starts[owner])
+        return Read(pixels, valid)
 
 
-def fitted(patches: PatchSet, field: FieldOfView, problems: Problems) -> PatchSet:
-    """The patches in another field. Patches whose `key` is "" are decoded and digested even if they fit."""
+def join_sets(parts: Sequence[PatchSet]) -> PatchSet:
+    """Sets of one field of view, end to end."""
+    if len(parts) == 1:
+        return parts[0]
+    table = pd.concat([part.table for part in parts], ignore_index=True)
+    return PatchSet(table, list_classes(table), parts[0].size_px, parts[-1].mpp, _JoinedReader(parts))
+
+
+def refit(patches: PatchSet, field_of_view: FieldOfView, problems: Problems) -> PatchSet:
+    """The patches at another field of view. Patches whose `key` is "" are decoded and digested even if they fit."""
     side = patches.size_px
-    cuts = plan_cuts(patches.table[["id"]].assign(width=side, height=side, mpp=patches.mpp or np.nan), field, problems)
-    same = cuts.size_px == side and bool((cuts.boxes == (0, 0, side)).all())
-    if same and (patches.table["key"] != "").all():
+    images = patches.table[["id"]].assign(width=side, height=side, mpp=patches.mpp or np.nan)
+    cuts = plan_cuts(images, field_of_view, problems)
+    unchanged = cuts.size_px == side and (cuts.boxes == (0, 0, side)).all()
+    if unchanged and (patches.table["key"] != "").all():
         return PatchSet(patches.table, patches.classes, side, cuts.mpp, patches.reader)
-    reader = Refitted(patches.reader, patches.table.index.to_numpy()[cuts.images], cuts.boxes, cuts.size_px)
-    table = _cut_rows(patches.table, cuts)
+    reader, table = _RefitReader(patches, cuts), list_cut_rows(patches.table, cuts)
     on_slide = (table["extent"] > 0).to_numpy()
     left, top, extent = np.rint(cuts.boxes.T * table["extent"].to_numpy() / side).astype(np.int64)
-    table["x"] += left * on_slide
-    table["y"] += top * on_slide
+    table["x"] += np.where(on_slide, left, 0)
+    table["y"] += np.where(on_slide, top, 0)
     table["extent"] = np.where(on_slide, extent, -1)
     if on_slide.all():  # a slide's tiles are known by their place, and there may be millions
         table["key"] = [digest(key, box) for key, box in zip(table["key"], cuts.boxes.tolist(), strict=True)]
         return PatchSet(table, patches.classes, cuts.size_px, cuts.mpp, reader)
-    batches = np.array_split(np.arange(len(table)), min(len(table), 1 + len(table) * 3 * side**2 // _BYTES_PER_TASK))
-    return _decoded(table, cuts, reader, reader, batches, problems)
+    return decode_all(
+        table, cuts, reader, reader, split_rows(len(table), 1 + _BYTES_PER_TASK // (3 * side**2)), problems
+    )
 
 
-def joined(parts: Sequence[PatchSet]) -> PatchSet:
-    """Sets of one field, end to end. The classes are left for the caller to name."""
-    if len(parts) == 1:
-        return parts[0]
-    table = pd.concat([part.table for part in parts], ignore_index=True)
-    return PatchSet(table, (), parts[0].size_px, parts[-1].mpp, Joined(parts))
-
-
-def _cut_rows(table: pd.DataFrame, cuts: Cuts) -> pd.DataFrame:
+def list_cut_rows(table: pd.DataFrame, cuts: Cuts) -> pd.DataFrame:
     """A row for each cut. Several from one image are told apart by their corner."""
     table = table.iloc[cuts.images].reset_index(drop=True)
-    if (several := pd.Index(cuts.images).duplicated(keep=False)).any():
+    several = pd.Index(cuts.images).duplicated(keep=False)
+    if several.any():
         table.loc[several, "id"] += [f"@{left:.0f},{top:.0f}" for left, top, _ in cuts.boxes[several]]
     return table
 
 
-def _decoded(
-    table: pd.DataFrame, cuts: Cuts, stream: Reader, read: Reader, batches: Sequence[Rows], problems: Problems
+def decode_all(
+    table: pd.DataFrame, cuts: Cuts, reader: Reader, read_batch: Reader, batches: Sequence[Rows], problems: Problems
 ) -> PatchSet:
-    """Digest what `read` gives for each batch. `stream` is the set's reader if the pixels are too many to keep."""
+    """Decode and digest each batch, leaving out those that fail. `reader` serves if the pixels are too many to keep."""
     shape = (len(table), cuts.size_px, cuts.size_px, 3)
-    kept = np.zeros(shape, np.uint8) if len(table) * 3 * cuts.size_px**2 <= MAX_KEPT_BYTES else None
+    kept = np.zeros(shape, np.uint8) if math.prod(shape) <= MAX_KEPT_BYTES else None
     keys = [""] * len(table)
     errors: dict[int, str] = {}
 
     def decode(rows: Rows) -> None:
         try:
-            pixels = read(rows)
+            pixels, valid = read_batch(rows)
         except InputError as error:
             errors[int(rows[0])] = str(error)
         else:
-            for row, patch in zip(rows, pixels, strict=True):
-                keys[row] = digest(patch.data)
+            for row in np.flatnonzero(valid):
+                keys[rows[row]] = digest(pixels[row].data)
             if kept is not None:
                 kept[rows] = pixels
         advance(len(rows))
 
     with progress("Reading patches", len(table)) as advance:
-        _in_threads(decode, batches, cuts.size_px)
+        run_batches(decode, batches, cuts.size_px)
     problems.reject_unreadable([errors[row] for row in sorted(errors)])
     table = table.assign(key=keys)[list(COLUMNS)]
-    return PatchSet(table[table["key"] != ""], (), cuts.size_px, cuts.mpp, stream if kept is None else Kept(kept))
+    return PatchSet(
+        table[table["key"] != ""], (), cuts.size_px, cuts.mpp, reader if kept is None else MemoryReader(kept)
+    )
 
 
-def _runs(values: Rows) -> list[Rows]:
-    """The positions of each run of equal values."""
-    return np.split(np.arange(len(values)), np.flatnonzero(np.diff(values)) + 1) if len(values) else []
+def run_batches(work: Callable[[Rows], None], batches: Sequence[Rows], size_px: int) -> None:
+    """Run `work` on every batch, in threads. Small batches share a task, which costs about as much as a small patch."""
 
+    def run_task(task: Rows) -> None:
+        for index in task:
+            work(batches[index])
 
-def _in_threads(work: Callable[[Rows], None], batches: Sequence[Rows], size_px: int) -> None:
-    """Run `work` on every batch. Small batches share a task, since a task costs about as much as a small patch."""
-    if not batches:
-        return
-    step = max(1, min(_BYTES_PER_TASK // (3 * size_px**2 * len(batches[0])), len(batches) // _THREADS))
-
-    def task(start: int) -> None:
-        for batch in batches[start : start + step]:
-            work(batch)
-
-    pool = ThreadPoolExecutor(_THREADS)
-    try:
-        list(pool.map(task, range(0, len(batches), step)))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    if batches:
+        step = max(1, min(_BYTES_PER_TASK // (3 * size_px**2 * len(batches[0])), len(batches) // READ_THREADS))
+        list(map_in_threads(run_task, split_rows(len(batches), step)))

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import re
 import warnings
 import zipfile
@@ -74,7 +75,7 @@ def _read_text(path: Path, required: Sequence[str], optional: Sequence[str]) -> 
     delimiters = ",;\t|"
     heads = [list(islice(lines(delimiter, text[:100_000], False), HEADER_WITHIN_ROWS)) for delimiter in delimiters]
     choice, header, positions = _find_header(path, heads, required, optional)
-    return _table(path, lines(delimiters[choice], text, True), header, positions, [*required, *optional], False)
+    return _collect_rows(path, lines(delimiters[choice], text, True), header, positions, [*required, *optional], False)
 
 
 def _read_workbook(path: Path, required: Sequence[str], optional: Sequence[str]) -> pd.DataFrame:
@@ -84,7 +85,7 @@ def _read_workbook(path: Path, required: Sequence[str], optional: Sequence[str])
         worksheet.reset_dimensions()  # some programs state a wrong size, which would cut rows off
         for number, cells in enumerate(worksheet.iter_rows(), 1):
             _check_rows(path, number)
-            yield number, [_shown(cell) for cell in cells[:MAX_WORKBOOK_COLUMNS]]
+            yield number, [_show_cell(cell) for cell in cells[:MAX_WORKBOOK_COLUMNS]]
 
     try:
         with zipfile.ZipFile(path) as archive:
@@ -95,14 +96,14 @@ def _read_workbook(path: Path, required: Sequence[str], optional: Sequence[str])
                 tabs = [tab for tab in book.worksheets if tab.sheet_state == "visible"]
                 heads = [list(islice(lines(tab), HEADER_WITHIN_ROWS)) for tab in tabs]
                 choice, header, positions = _find_header(path, heads, required, optional)
-                return _table(path, lines(tabs[choice]), header, positions, [*required, *optional], True)
+                return _collect_rows(path, lines(tabs[choice]), header, positions, [*required, *optional], True)
     except (InputError, PermissionError):
         raise
     except Exception as error:  # a damaged workbook fails in zipfile, zlib, the XML parser or openpyxl
         raise InputError(f"{path}: cannot read this workbook ({error}). Save it again as .xlsx or CSV UTF-8.") from None
 
 
-def _shown(cell: Any) -> str:
+def _show_cell(cell: Any) -> str:
     """A workbook cell as Excel shows it: 7 under the format 000 is 007."""
     value = cell.value
     if value is None:
@@ -124,7 +125,7 @@ def _check_rows(path: Path, count: int) -> None:
         raise InputError(f"{path}: a sheet may have at most {MAX_TABLE_ROWS:,} rows. Split it.")
 
 
-def _plain(heading: str) -> str:
+def _fold_heading(heading: str) -> str:
     """A heading without case, spaces, punctuation or a unit in brackets."""
     return re.sub(r"\([^()]*\)|[\W_]", "", heading.casefold())
 
@@ -136,10 +137,10 @@ def _find_header(
     found = []
     for choice, lines in enumerate(readings):
         for line in lines:
-            headings = [_plain(cell) for cell in line[1]]
+            headings = [_fold_heading(cell) for cell in line[1]]
             positions = {}
             for column in (*required, *optional):
-                spellings = (_plain(column), *_ALIASES.get(column, ()))
+                spellings = (_fold_heading(column), *_ALIASES.get(column, ()))
                 if spelling := next((name for name in spellings if name in headings), None):
                     positions[column] = headings.index(spelling)
             if positions and all(column in positions for column in required):
@@ -151,12 +152,12 @@ def _find_header(
         )
     choice, (number, cells), positions = max(found, key=lambda candidate: len(candidate[2]))
     for position in positions.values():
-        if [_plain(cell) for cell in cells].count(_plain(cells[position])) > 1:
+        if [_fold_heading(cell) for cell in cells].count(_fold_heading(cells[position])) > 1:
             raise InputError(f"{path}, line {number}: two columns are named {cells[position]!r}. Rename one.")
     return choice, (number, cells), positions
 
 
-def _table(
+def _collect_rows(
     path: Path, lines: Iterable[Line], header: Line, positions: dict[str, int], columns: list[str], workbook: bool
 ) -> pd.DataFrame:
     width = len(header[1])
@@ -179,3 +180,21 @@ def _table(
     table = table.assign(**dict.fromkeys(absent, ""))[columns]
     table.attrs["absent"] = absent
     return table
+
+
+def make_label_table(table: pd.DataFrame, table_path: Path, mpp: float | None) -> pd.DataFrame:
+    """A label sheet with only the columns that say something."""
+    columns = {
+        "path": [relate_path(source, table_path.parent) for source in table["source"]],
+        "label": table["label"].tolist(),
+    }
+    columns |= {name: table[name].tolist() for name in ("slide", "patient") if (table[name] != "").any()}
+    if (table["x"] >= 0).any():
+        columns |= {name: table[name].tolist() for name in ("x", "y", "extent")}
+    return pd.DataFrame(columns | ({"mpp": [mpp] * len(table)} if mpp else {}))
+
+
+def relate_path(source: PathLike, folder: Path) -> str:
+    """Relative, so that the sheet and the data can move together; there is no such path between Windows drives."""
+    path, folder = Path(source).parent.resolve() / Path(source).name, folder.resolve()
+    return Path(os.path.relpath(path, folder) if path.drive == folder.drive else path).as_posix()

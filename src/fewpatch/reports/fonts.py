@@ -25,7 +25,8 @@ def load_plain_font(size_px: int) -> ImageFont.FreeTypeFont:
 def choose_font(text: str, size_px: int) -> tuple[str, ImageFont.FreeTypeFont]:
     """The text with a font that has all its letters. If none has, the missing ones are spelt as [U+816B]."""
     plain = load_plain_font(size_px)
-    if not (missing := _missing(plain, text)):
+    missing = _missing(plain, text)
+    if not missing:
         return text, plain
     for name in _SYSTEM_FONTS:
         try:

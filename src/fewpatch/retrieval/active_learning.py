@@ -1,13 +1,18 @@
-"""Which patches to label next: those that best stand for the tissue that no label stands for yet.
+"""Active learning picks the patches to label next: those that best stand for the tissue that no label stands for yet.
 
 This is uncertainty herding (Bae, Sutherland and Oliveira, 2025), with more weight on rare classes and small slides.
 """
 
 import numpy as np
 import numpy.typing as npt
+import pandas as pd
 
-from fewpatch.inference.projection import Embeddings
-from fewpatch.patches.patchset import Rows
+from fewpatch.errors import InputError
+from fewpatch.inference.classify import classify_features
+from fewpatch.inference.features import extract_features
+from fewpatch.inference.projection import Embeddings, ProjectionSettings, sample_rows
+from fewpatch.patches.patchset import PatchSet, Rows
+from fewpatch.retrieval.pool import Pool, sample_pool
 
 CANDIDATES = 3000  # the work grows with the square of this
 CANDIDATES_PER_PICK = 4
@@ -23,9 +28,9 @@ def pick_patches(
     skip: Rows | None = None,
     seed: int = 0,
 ) -> Rows:
-    """Up to `count` rows of `points`, the most useful first, none of them `labelled` or in `skip`.
+    """Up to `count` rows of `embeddings`, the most useful first, none of them `labelled` or in `skip`.
 
-    `points` are the unit vectors of the whole pool. Without `probabilities` (pool, classes) the picks are a spread of
+    `embeddings` are the unit vectors of the whole pool. Without `probabilities` (pool, classes) the picks are
     typical patches; with them they lean to the uncertain and the rare. `groups` numbers each patch's slide.
     """
     free = np.ones(len(embeddings), bool)
@@ -36,7 +41,8 @@ def pick_patches(
     if not len(rows) or count < 1:
         return rows[:0]
     need = _need(rows, labelled, probabilities, groups)
-    if len(rows) > (most := max(CANDIDATES, CANDIDATES_PER_PICK * count)):
+    most = max(CANDIDATES, CANDIDATES_PER_PICK * count)
+    if len(rows) > most:
         # Drawing in proportion to need stands in for weighing by it, and keeps rare tissue among the candidates.
         drawn = np.random.default_rng(seed).choice(len(rows), most, replace=False, p=need / need.sum())
         need = np.maximum(need[drawn], need.sum() / most)
@@ -62,7 +68,7 @@ def _need(rows: Rows, labelled: Rows, probabilities: Embeddings | None, groups: 
 
 
 def _herd(similarity: Embeddings, covered: Embeddings, need: Embeddings, count: int) -> list[int]:
-    """Greedily take the candidate that most raises the need-weighted likeness of all to their nearest label."""
+    """Greedily take the candidate that most raises the need-weighted similarity of all to their nearest label."""
     gains = need @ np.maximum(similarity - covered[:, None], 0)
     taken: list[int] = []
     for _ in range(count):
@@ -73,3 +79,21 @@ def _herd(similarity: Embeddings, covered: Embeddings, need: Embeddings, count: 
         gains -= need[nearer] @ (np.clip(similarity[nearer], old, new) - old)
         covered[nearer] = new[:, 0]
     return taken
+
+
+def choose_patches(pool: Pool, earlier: pd.DataFrame, count: int, considered: int, seed: int, device: str) -> PatchSet:
+    """The `count` patches to label next, from a sample of `considered`. `earlier` is a table of labelled ones."""
+    patches, table = pool.patches, pool.patches.table
+    done = table["key"].isin([*earlier["key"], *table["key"][table["label"] != ""]]).to_numpy()
+    if pool.model:
+        done = done | pool.model.leakage.overlap(table)["pixels"].to_numpy()
+    fresh = np.flatnonzero(~done & ~table["key"].duplicated().to_numpy())
+    if not len(fresh):
+        raise InputError(f"{patches.name}: every patch is labelled already, or the model trained on it. Give more.")
+    rows = np.union1d(*(some[sample_rows(patches.take(some), considered)] for some in (fresh, np.flatnonzero(done))))
+    patches = patches.take(rows)
+    _, features, valid = extract_features(pool.encoder, patches, device)
+    embeddings = sample_pool(pool.encoder, patches, ProjectionSettings(), device).fit_projection()(features)
+    probabilities = classify_features(pool.model, features).probabilities if pool.model else None
+    labelled, unreadable = np.flatnonzero(done[rows]), np.flatnonzero(~valid)
+    return patches.take(pick_patches(embeddings, count, labelled, probabilities, patches.groups, unreadable, seed))

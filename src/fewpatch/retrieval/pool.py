@@ -1,47 +1,42 @@
-"""What searching, suggesting and the viewer need to turn a pool of patches into points."""
+"""Pool: the patches that `search`, `suggest`, `embed` and `view` look through, with the encoder that compares them."""
+
+from dataclasses import dataclass
 
 from fewpatch.errors import InputError
-from fewpatch.inference.features import Features, extract_features
-from fewpatch.inference.projection import (
-    Projection,
-    ProjectionSettings,
-    extract_augmented_features,
-    fit_projection,
-    sample_rows,
-)
+from fewpatch.inference.model_data import open_for_model
+from fewpatch.inference.projection import FeatureSet, ProjectionSettings, collect_features, sample_rows
 from fewpatch.model.encoder import Encoder, EncoderSettings, new_encoder
 from fewpatch.model.model import Model
 from fewpatch.model.presets import DEFAULT_BACKBONE
-from fewpatch.patches.patchset import PatchSet, Rows
+from fewpatch.patches.loading import Data, open_data
+from fewpatch.patches.options import DataOptions
+from fewpatch.patches.patchset import PatchSet
 
 SAMPLE_PATCHES = 1024  # embedded before anything can be compared, so this sets the wait
 
 
-def encoder_of(model: Model | None, backbone: str | None, size_px: int) -> Encoder:
-    """The model's encoder, or else the one that `quick` would use."""
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """Every patch or tissue tile of some DATA. `model` is the one that brought the encoder, if any did."""
+
+    patches: PatchSet
+    encoder: Encoder
+    model: Model | None
+
+
+def open_pool(data: Data, options: DataOptions, model: Model | None, backbone: str | None) -> Pool:
+    """Open DATA for the model's encoder, or else for the one that `quick` would use with this backbone."""
+    if model and backbone:
+        raise InputError("A model brings its own backbone. Leave out --backbone.")
+    patches = open_for_model(data, options.for_pool(), model) if model else open_data(data, options.for_pool())
+    return Pool(patches, choose_encoder(model, backbone, patches.size_px), model)
+
+
+def choose_encoder(model: Model | None, backbone: str | None, size_px: int) -> Encoder:
+    """The model's encoder, or else the backbone with its published weights."""
     return model.encoder if model else new_encoder(EncoderSettings(backbone=backbone or DEFAULT_BACKBONE), size_px)
 
 
-def field_of(
-    model: Model | None, backbone: str | None, size_px: int | None, at_mpp: float | None
-) -> tuple[int | None, float | None]:
-    """The patch size and µm/px to work at. Options that a model would overrule are refused, not ignored."""
-    if model is None:
-        return size_px, at_mpp
-    if backbone or size_px not in (None, model.size_px) or at_mpp not in (None, model.mpp):
-        raise InputError("A model brings its own backbone, patch size and resolution. Leave those options out.")
-    return model.size_px, model.mpp
-
-
-def learn_pool_projection(
-    encoder: Encoder, pool: PatchSet, settings: ProjectionSettings, device: str
-) -> tuple[Projection, Rows, Features]:
-    """The space learnt from a sample of the pool, with that sample's rows and features. Labels play no part."""
-    rows = sample_rows(pool, SAMPLE_PATCHES)
-    sample = pool.take(rows)
-    vectors = extract_features(encoder, sample, device)
-    return (
-        fit_projection(vectors, extract_augmented_features(encoder, sample, settings, device), settings),
-        rows,
-        vectors,
-    )
+def sample_pool(encoder: Encoder, patches: PatchSet, settings: ProjectionSettings, device: str) -> FeatureSet:
+    """The features of a sample of the pool, from which to learn its projection. Labels play no part."""
+    return collect_features(encoder, patches.take(sample_rows(patches, SAMPLE_PATCHES)), settings, device)

@@ -6,10 +6,8 @@ import pandas as pd
 from fewpatch.console import progress
 from fewpatch.inference.features import extract_features, stream_features
 from fewpatch.inference.projection import Embeddings, ProjectionSettings
-from fewpatch.model.encoder import Encoder
 from fewpatch.patches.patchset import PatchSet, Rows
-from fewpatch.patches.sources.slide_reader import unreadable_rows
-from fewpatch.retrieval.pool import learn_pool_projection
+from fewpatch.retrieval.pool import Pool, sample_pool
 
 
 def top_rows(similarity: Embeddings, k: int) -> Rows:
@@ -19,14 +17,16 @@ def top_rows(similarity: Embeddings, k: int) -> Rows:
     return rows[np.argsort(-similarity[rows], kind="stable")[:k]]
 
 
-def rank_by_similarity(encoder: Encoder, pool: PatchSet, example: PatchSet, k: int, device: str) -> pd.DataFrame:
-    projection = learn_pool_projection(encoder, pool, ProjectionSettings(), device)[0]
-    point = projection(extract_features(encoder, example, device))[0]
-    similarity = np.empty(len(pool), np.float32)
-    with progress("Searching patches", len(pool)) as advance:
-        for rows, vectors in stream_features(encoder, pool, device):
-            similarity[rows] = projection(vectors) @ point
+def rank_by_similarity(pool: Pool, example: PatchSet, k: int, device: str) -> pd.DataFrame:
+    """The rows of the pool's table that are most like the one patch `example`, each with its `similarity`."""
+    projection = sample_pool(pool.encoder, pool.patches, ProjectionSettings(), device).fit_projection()
+    query = projection(extract_features(pool.encoder, example, device).features)[0]
+    similarity = np.empty(len(pool.patches), np.float32)
+    with progress("Searching patches", len(similarity)) as advance:
+        for rows, features, valid in stream_features(pool.encoder, pool.patches, device):
+            similarity[rows] = np.where(valid, projection(features) @ query, -np.inf)
             advance(len(rows))
-    similarity[unreadable_rows(pool)] = -np.inf
     rows = top_rows(similarity, k)
-    return pool.table.iloc[rows].assign(similarity=similarity[rows].astype(float).round(5)).reset_index(drop=True)
+    return (
+        pool.patches.table.iloc[rows].assign(similarity=similarity[rows].astype(float).round(5)).reset_index(drop=True)
+    )

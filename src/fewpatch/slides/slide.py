@@ -6,7 +6,6 @@ import os
 import threading
 from bisect import bisect_right
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,12 +18,12 @@ from fewpatch.errors import InputError
 from fewpatch.slides.readers.formats import Pyramid, find_main_file, open_pyramid
 from fewpatch.slides.readers.pyramid import Box, Facts, Pixels, UnreadableRegion, filled
 from fewpatch.storage.files import PathLike, digest
+from fewpatch.threads import map_in_threads
 
 ICC_POLICY = "ignored"
 MIN_MPP, MAX_MPP = 0.05, 100.0
 MAX_SIDE_PX = 1_000_000
 MAX_DAMAGED_PIECES = 1000
-READ_THREADS = min(os.cpu_count() or 1, 8)
 
 _LEVEL_TOLERANCE = 1.03  # a level 4.007 times smaller serves a request for 4
 _BLOCK_PX = 2048  # the longest side that is read from a level at once
@@ -150,8 +149,7 @@ class Slide:
 
         level = self.level_for(downsample)
         blocks = _split((0, 0, self.width, self.height), pixels.shape, _BLOCK_PX * self.downsamples[level])
-        with ThreadPoolExecutor(READ_THREADS) as pool:
-            list(pool.map(lambda block: fill(level, block[0], pixels[block[1]], damaged[block[1]]), blocks))
+        list(map_in_threads(lambda block: fill(level, block[0], pixels[block[1]], damaged[block[1]]), blocks))
         return pixels, damaged
 
     def _read_block(self, level: int, box: Box, out_width: int, out_height: int) -> Pixels:

@@ -17,6 +17,7 @@ def cache_folder() -> Path:
 
 
 def cap_bytes() -> int:
+    """The most that the cache may hold."""
     text = os.environ.get("FEWPATCH_CACHE_GB", DEFAULT_CAP_GB)
     try:
         return int(float(text) * 1e9)
@@ -24,7 +25,7 @@ def cap_bytes() -> int:
         raise InputError(f"FEWPATCH_CACHE_GB is {text!r}. Set it to a number of gigabytes.") from None
 
 
-def entries() -> list[tuple[Path, int]]:
+def _list_entries() -> list[tuple[Path, int]]:
     """Each cached file with its size in bytes, the most recently used first."""
     found = []
     for path in cache_folder().glob("*/*/*"):
@@ -37,7 +38,7 @@ def entries() -> list[tuple[Path, int]]:
 def trim(keep_bytes: int) -> int:
     """Delete the least recently used files until the rest fit in `keep_bytes`, and return their size."""
     total = kept = 0
-    for path, size in entries():
+    for path, size in _list_entries():
         total += size
         if total > keep_bytes:
             path.unlink(missing_ok=True)

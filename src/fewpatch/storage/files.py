@@ -1,27 +1,20 @@
-"""Writing files so that nothing is half-written, and nothing of the user's is replaced by surprise."""
+"""Digests, and writing files so that none is ever half-written."""
 
 import hashlib
 import json
 import os
 import re
 import secrets
-import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-from filelock import FileLock, Timeout
-
-from fewpatch.errors import InputError
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import pandas as pd
 
 PathLike = str | os.PathLike[str]
 
-_ABANDONED_S = 3600
-OUTPUTS_RECORD = ".fewpatch-outputs"
 _FORMULA = re.compile(r"^(?='*[=+\-@\t\r])")
 _DEFUSED = re.compile(r"^'(?='*[=+\-@\t\r])")
 
@@ -34,6 +27,13 @@ def digest(*parts: object) -> str:
         state.update(memoryview(data).nbytes.to_bytes(8, "little"))
         state.update(data)
     return state.hexdigest()[:32]
+
+
+def digest_file(path: Path) -> str:
+    """`digest` of a file's bytes, which need not fit in memory."""
+    length = path.stat().st_size.to_bytes(8, "little")
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.sha256(length)).hexdigest()[:32]
 
 
 @contextmanager
@@ -50,17 +50,29 @@ def atomic(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def write_bytes(path: Path, data: bytes) -> None:
+def write_bytes(path: Path, data: bytes, private: bool = False) -> None:
+    """Write atomically. A `private` file can be read by its owner alone."""
     with atomic(path) as partial:
+        partial.touch(0o600 if private else 0o666)
         partial.write_bytes(data)
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 atomically."""
     write_bytes(path, text.encode())
 
 
 def write_json(path: Path, value: object) -> None:
+    """Write JSON atomically."""
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """The JSON object in one of our own files, or an empty one if the file is missing or damaged."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (FileNotFoundError, IsADirectoryError, ValueError, TypeError, RecursionError):
+        return {}
 
 
 def csv_text(table: "pd.DataFrame") -> str:
@@ -80,53 +92,5 @@ def unescape_formula(cell: str) -> str:
 
 
 def write_csv(path: Path, table: "pd.DataFrame") -> None:
+    """Write `csv_text` atomically."""
     write_text(path, csv_text(table))
-
-
-@contextmanager
-def exclusive(lock_file: Path, what: Path) -> Iterator[None]:
-    """Hold `lock_file`, or refuse at once if another command does. A killed process releases it."""
-    lock = FileLock(lock_file, blocking=False)
-    try:
-        lock_file.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise InputError(f"{what}: another fewpatch command is writing here. Wait, or choose another -o.") from None
-    except OSError as error:
-        raise InputError(f"{what}: cannot write here ({error.strerror}). Choose another -o.") from None
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-def written_by(folder: Path) -> dict[str, str]:
-    """The names in a folder that fewpatch wrote, each with its command. The user's own files may lie beside them."""
-    try:
-        return dict(json.loads((folder / OUTPUTS_RECORD).read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return {}
-
-
-@contextmanager
-def output_folder(folder: PathLike, command: str, names: Iterable[str]) -> Iterator[Path]:
-    """Lock a folder for one command that will write the files or subfolders `names` in it.
-
-    A name that exists is replaced only if the same command wrote it there before.
-    """
-    folder = Path(folder)
-    with exclusive(folder / ".fewpatch-lock", folder):
-        owners = written_by(folder)
-        for name in names:
-            if (folder / name).exists() and owners.get(name) != command:
-                raise InputError(
-                    f"{folder / name} exists and was not written by `fewpatch {command}`. "
-                    "Move it, or choose another -o."
-                )
-            owners[name] = command
-        write_json(folder / OUTPUTS_RECORD, owners)
-        for leftover in folder.glob(".partial-*"):
-            with suppress(FileNotFoundError):
-                if time.time() - leftover.stat().st_mtime > _ABANDONED_S:  # `train` may be writing here too
-                    leftover.unlink()
-        yield folder

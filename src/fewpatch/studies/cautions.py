@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fewpatch.console import listed
-from fewpatch.model.leakage_record import LeakageRecord, Role
+from fewpatch.model.leakage_record import IDS_UNCHECKED, LeakageRecord, Role
 from fewpatch.model.model import load_model
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.studies.layout import Study
@@ -28,8 +28,10 @@ def find_cautions(study: Study) -> Iterator[str]:
         yield from _describe_leak("The weak data", LeakageRecord().including(weak.patches, "labelled"), test)
     encoders = {run.recipe.init_file for run in study.runs if run.recipe.init_file}
     for path in sorted(encoders - {task.path for task in study.pretrainings}):
-        name, seen = f"The data that trained {path.name}", load_model(path, allow_encoder=True).seen
-        yield from _describe_leak(name, seen, test) or _describe_leak(name, seen, test, "unlabelled")
+        name, leakage = f"The data that trained {path.name}", load_model(path, allow_encoder=True).leakage
+        yield from _describe_leak(name, leakage, test) or _describe_leak(name, leakage, test, "unlabelled")
+        if leakage.ids_missing:
+            yield f"{path.name}: {IDS_UNCHECKED}"
 
     classes = np.array(study.data.classes)
     fewest = np.min([split.count_labels(study.data) for split in study.splits], axis=0)
@@ -42,8 +44,8 @@ def find_cautions(study: Study) -> Iterator[str]:
         yield f"Some training folds have fewer than {most:,} labels of {listed(short)}, and use what there is."
 
 
-def _describe_leak(name: str, seen: LeakageRecord, test: PatchSet, role: Role = "labelled") -> list[str]:
-    overlap, parts = seen.overlap(test.table, role), []
+def _describe_leak(name: str, leakage: LeakageRecord, test: PatchSet, role: Role = "labelled") -> list[str]:
+    overlap, parts = leakage.overlap(test.table, role), []
     for column, shown in ("patient", "patient"), ("slide", "slide"), ("pixels", "id"):
         found = overlap[column].to_numpy()
         if found.any():

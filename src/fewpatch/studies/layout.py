@@ -10,9 +10,11 @@ from typing import Any
 from fewpatch import __version__
 from fewpatch.errors import InputError
 from fewpatch.model.model import load_model
+from fewpatch.patches.field_of_view import FieldOfView
+from fewpatch.patches.options import DataOptions, SlideOptions
 from fewpatch.patches.patchset import PatchSet, Rows
 from fewpatch.retrieval.active_learning import MAX_PICKS
-from fewpatch.settings import merged
+from fewpatch.settings import merge_settings
 from fewpatch.storage.files import digest
 from fewpatch.studies import protocols
 from fewpatch.studies.plan import Budget, Method, Plan, Protocol
@@ -21,8 +23,8 @@ from fewpatch.studies.run_files import RunResult, read_result
 from fewpatch.studies.shared_data import SharedData, Subset, open_shared
 from fewpatch.studies.simulated_labelling import Suggestions
 from fewpatch.studies.tasks import Pretraining, Run
-from fewpatch.training.options import resolve_recipe
 from fewpatch.training.recipe import Loop, Recipe, load_recipe
+from fewpatch.training.start import resolve_recipe
 from fewpatch.training.weak_labels import assign_weak_labels
 
 MAX_RUNS = 100_000
@@ -152,7 +154,7 @@ def _set_up(
 
 def _resolve(method: Method, recipe: str, init: str | None, changes: Mapping[str, Any]) -> Recipe:
     try:
-        return resolve_recipe(recipe, init, None, None, None, None, changes, 0)
+        return resolve_recipe(recipe, changes, init=init)
     except InputError as error:
         raise InputError(f"method {method.name!r}: {error}") from None
 
@@ -166,14 +168,16 @@ def _choose_recipe(plan: Plan, method: Method, all_labels: bool) -> Recipe:
 def _plan_pretraining(plan: Plan, method: Method, folder: Path, open_once: _Opener) -> Pretraining:
     settings = method.pretrain
     assert settings
-    changes = merged(merged({}, plan.pretrain_changes), settings.changes)
+    changes = merge_settings(merge_settings({}, plan.pretrain_changes), settings.changes)
     if settings.objective:
-        changes = merged(changes, {"loop.objective": settings.objective})
+        changes = merge_settings(changes, {"loop.objective": settings.objective})
     recipe = _resolve(method, settings.recipe, None, changes)
     if recipe.loop is None or recipe.head is not None:
         raise InputError(f'method {method.name!r}: pre-training needs a [loop] and no [head]. Use recipe = "weak".')
-    mpp = settings.mpp or plan.weak_mpp
-    weak = open_once(plan.weak, mpp=mpp, size_px=recipe.patch_size, at_mpp=recipe.mpp, whole=True, tiles="all")
+    options = DataOptions(
+        settings.mpp or plan.weak_mpp, slides=SlideOptions(tissue=plan.slides.tissue), seed=settings.seed
+    )
+    weak = open_once(plan.weak, options.at(recipe.patch_size, recipe.mpp, whole=True))
     patches, _ = assign_weak_labels(weak.patches, settings.label_by)
     key = digest(__version__, patches.key, _dump_settings(recipe), _digest_weights(recipe), settings.seed)
     path = folder / "encoders" / f"{key}.safetensors"
@@ -182,14 +186,14 @@ def _plan_pretraining(plan: Plan, method: Method, folder: Path, open_once: _Open
 
 def _open_data(plan: Plan, recipe: Recipe, open_once: _Opener) -> _Sides:
     """The training, validation and test data, cut as the recipe asks."""
-    common = {"mpp": plan.mpp, "patients": plan.patients}
-    data = open_once(plan.data, size_px=recipe.patch_size, at_mpp=recipe.mpp, **common)
+    options = DataOptions(plan.mpp, FieldOfView(recipe.patch_size, recipe.mpp), plan.patients, plan.slides)
+    data = open_once(plan.data, options)
     remedy = "Give a folder for each class, a table with a `label` column, or annotated slides."
     if len(data.patches.classes) < 2:
         raise InputError(f"{plan.data}: a comparison needs labels of at least two classes. {remedy}")
 
     def open_alike(path: str) -> SharedData:
-        other = open_once(path, size_px=data.patches.size_px, at_mpp=data.patches.mpp, **common)
+        other = open_once(path, options.at(data.patches.size_px, data.patches.mpp).for_testing())
         if not other.patches.classes:
             raise InputError(f"{path}: nothing is labelled. {remedy}")
         other.patches.with_classes(data.patches.classes)  # refuses a class that training lacks

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from fewpatch.errors import InputError
-from fewpatch.settings import Settings, merged, read_toml, validated
+from fewpatch.patches.options import SlideOptions
+from fewpatch.settings import Settings, merge_settings, read_toml, validate_settings
 from fewpatch.storage.files import PathLike
 from fewpatch.training.recipe import recipe_names
 from fewpatch.training.weak_labels import LabelBy
@@ -74,6 +75,7 @@ class Plan(Settings):
     patients: str | None = None
     mpp: PositiveFloat | None = None
     weak_mpp: PositiveFloat | None = None
+    slides: SlideOptions = SlideOptions()
     protocol: Protocol | Literal["auto"] = "auto"
     budgets: tuple[Budget, ...] | Literal["auto"] = ("all",)
     folds: Annotated[int, Field(ge=2, le=1000)] = 5
@@ -148,8 +150,8 @@ class Plan(Settings):
 
     def merge_changes(self, method: Method, takes_steps: bool) -> dict[str, Any]:
         """The plan's recipe changes beneath the method's. A recipe that takes no steps ignores the plan's `loop`."""
-        shared = {key: value for key, value in merged({}, self.changes).items() if takes_steps or key != "loop"}
-        return merged(shared, method.changes)
+        shared = {key: value for key, value in merge_settings({}, self.changes).items() if takes_steps or key != "loop"}
+        return merge_settings(shared, method.changes)
 
     def method(self, name: str) -> Method:
         """The method of that name."""
@@ -171,8 +173,8 @@ def load_plan(source: PathLike, changes: Mapping[str, Any] | None = None) -> Pla
         raise InputError(f"plan {source}: no such plan or file. Give a .toml file or {', '.join(plan_names())}.")
     given = {key: value for key, value in (changes or {}).items() if value is not None}
     stored = _anchor_paths({"title": path.stem, **read_toml(path)}, path.parent)
-    values = merged(stored, _anchor_paths(given, Path()))
-    return validated(Plan, values, f"plan {source}")
+    values = merge_settings(stored, _anchor_paths(given, Path()))
+    return validate_settings(Plan, values, f"plan {source}")
 
 
 def _anchor_paths(table: Mapping[str, Any], folder: Path, path_keys: tuple[str, ...] = PATH_KEYS) -> dict[str, Any]:

@@ -1,24 +1,27 @@
 """The file that a finished run leaves. It is whole and belongs to its key, or it counts as absent."""
 
-import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
-import safetensors.numpy
 from filelock import FileLock
-from safetensors import SafetensorError, safe_open
 
-from fewpatch.errors import InputError
 from fewpatch.patches.patchset import Rows
-from fewpatch.storage.files import digest, write_bytes
-
-FORMAT_VERSION = 1
+from fewpatch.storage.files import digest
+from fewpatch.storage.formats import Arrays, DamagedFile, FileFormat, Header
 
 _ARRAYS = ("probabilities", "targets", "label_counts")
+
+
+def _checksum_v1(path: Path, header: Header, arrays: Arrays) -> str:
+    layout = [(str(arrays[name].dtype), arrays[name].shape) for name in _ARRAYS]
+    return digest(path.stem, header["facts"], layout, *(arrays[name].tobytes() for name in _ARRAYS))
+
+
+RUN_FORMAT = FileFormat("cell", 2, _checksum_v1)  # the name that files have had since version 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,29 +38,18 @@ class RunResult:
 
 def write_result(path: Path, result: RunResult) -> None:
     """Store a result under its key, which is the stem of `path`."""
-    arrays = {name: np.ascontiguousarray(getattr(result, name)) for name in _ARRAYS}
     facts = {"classes": result.classes, "steps": result.steps, "seconds": result.seconds}
-    header = {"format": "cell", "version": FORMAT_VERSION, "facts": facts, "checksum": _checksum(path, facts, arrays)}
-    write_bytes(path, safetensors.numpy.save(arrays, {"fewpatch": json.dumps(header)}))
+    RUN_FORMAT.write(path, {"key": path.stem, "facts": facts}, {name: getattr(result, name) for name in _ARRAYS})
 
 
 def read_result(path: Path) -> RunResult | None:
     """None where the file is missing or damaged."""
-    try:
-        with safe_open(path, "np") as file:
-            header = json.loads(file.metadata()["fewpatch"])
-            if header["version"] > FORMAT_VERSION:
-                raise InputError(
-                    f"{path}: cell format {header['version']} is newer than this fewpatch reads ({FORMAT_VERSION}). "
-                    "Upgrade fewpatch, or choose another -o."
-                )
-            arrays = {name: file.get_tensor(name) for name in _ARRAYS}
+    with suppress(DamagedFile):
+        header, arrays = RUN_FORMAT.read(path)
         facts = header["facts"]
-        if header["checksum"] != _checksum(path, facts, arrays):
-            return None
-    except (OSError, SafetensorError, KeyError, TypeError, ValueError):
-        return None
-    return RunResult(tuple(facts["classes"]), steps=facts["steps"], seconds=facts["seconds"], **arrays)
+        if header.get("key", path.stem) == path.stem:
+            return RunResult(tuple(facts["classes"]), steps=facts["steps"], seconds=facts["seconds"], **arrays)
+    return None
 
 
 @contextmanager
@@ -68,8 +60,3 @@ def claim(path: Path) -> Iterator[Path]:
     with FileLock(checkpoint.with_suffix(".lock")):
         yield checkpoint
         checkpoint.unlink(missing_ok=True)
-
-
-def _checksum(path: Path, facts: object, arrays: dict[str, np.ndarray]) -> str:
-    layout = [(str(array.dtype), array.shape) for array in arrays.values()]
-    return digest(path.stem, facts, layout, *(array.tobytes() for array in arrays.values()))

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
 
 from fewpatch.errors import InputError
-from fewpatch.patches.loading import load
+from fewpatch.patches.loading import open_data
+from fewpatch.patches.options import DataOptions
 from fewpatch.patches.patchset import PatchSet, Rows
 from fewpatch.storage.files import digest
 
@@ -15,7 +15,7 @@ class SharedData:
     """Patches, and how to load them. Sent to a worker, it leaves its pixels behind, and the worker loads its own."""
 
     path: str
-    options: tuple[tuple[str, Any], ...]
+    options: DataOptions
     key: str
     loaded: PatchSet | None = field(repr=False)
     subset_keys: dict[str, str] = field(default_factory=dict, repr=False)
@@ -50,15 +50,15 @@ class Subset:
         return self.data.subset_keys[which]
 
 
-def open_shared(path: str, **options: Any) -> SharedData:
-    """Load the data at `path`. `options` are those of `load`."""
-    patches = load(path, **options)
-    return SharedData(path, tuple(options.items()), patches.key, patches)
+def open_shared(path: str, options: DataOptions) -> SharedData:
+    """Load the data at `path`."""
+    patches = open_data(path, options)
+    return SharedData(path, options, patches.key, patches)
 
 
 @lru_cache(4)  # training, validation, test and weak data
-def _reload(path: str, options: tuple[tuple[str, Any], ...], key: str) -> PatchSet:
-    patches = load(path, **dict(options))
+def _reload(path: str, options: DataOptions, key: str) -> PatchSet:
+    patches = open_data(path, options)
     if patches.key != key:
         raise InputError(f"{path}: the data changed after the plan started. Run the command again.")
     return patches

@@ -7,7 +7,7 @@ import numpy as np
 from fewpatch.inference.features import extract_features
 from fewpatch.patches.patchset import PatchSet, Rows
 from fewpatch.retrieval.active_learning import pick_patches
-from fewpatch.retrieval.pool import learn_pool_projection
+from fewpatch.retrieval.pool import sample_pool
 from fewpatch.training.probe.classifier import fit_classifier
 from fewpatch.training.recipe import ProbeSettings, Recipe
 from fewpatch.training.start import prepare_start
@@ -35,8 +35,8 @@ class Suggestions:
         """The rows of `pool` that get labelled, starting from none. A label is read only once it is picked."""
         unseen, settings = hide_labels(pool), self.recipe.head or ProbeSettings()
         encoder = prepare_start(self.recipe, unseen, pool.size_px, seed).encoder
-        project = learn_pool_projection(encoder, unseen, settings, device)[0]
-        embeddings = project(extract_features(encoder, unseen, device))
+        project = sample_pool(encoder, unseen, settings, device).fit_projection()
+        embeddings = project(extract_features(encoder, unseen, device).features)
         picked = np.zeros(0, np.int64)
         for total in np.unique(np.ceil(np.linspace(0, self.count, self.rounds + 1)[1:]).astype(int)):
             known = pool.take(picked)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fewpatch.errors import InputError
-from fewpatch.inference.classify import classify, from_features
+from fewpatch.inference.classify import classify, classify_features
 from fewpatch.inference.features import extract_features, stream_features
 from fewpatch.model.model import load_model
 from fewpatch.patches.patchset import PatchSet, Rows
@@ -121,10 +121,10 @@ class Run:
                 checkpoint=checkpoint,
             )
             model = fitted.model
-            if fitted.outcome is None:
-                found = from_features(model, extract_features(model.encoder, test, device))
+            if fitted.log is None:
+                found = classify_features(model, extract_features(model.encoder, test, device).features)
             else:
-                found, steps = classify(model, test, device), fitted.outcome.steps
+                found, steps = classify(model, test, device), fitted.log.steps
             probabilities[:, [data.classes.index(name) for name in model.classes]] = found.probabilities
         return RunResult(data.classes, probabilities, test.targets, counts, steps, round(time.monotonic() - began, 2))
 

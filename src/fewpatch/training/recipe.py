@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from fewpatch.errors import InputError
 from fewpatch.inference.projection import ProjectionSettings
 from fewpatch.model.encoder import EncoderSettings
-from fewpatch.settings import Settings, merged, read_toml, validated
+from fewpatch.settings import Settings, merge_settings, read_toml, validate_settings
 from fewpatch.storage.files import PathLike
 
 BUILT_IN = Path(__file__).with_name("recipes")
@@ -58,7 +58,7 @@ class Loop(Settings):
 
 
 class ProbeSettings(ProjectionSettings):
-    """A kernel logistic regression on the features of the frozen encoder, in the space that SpaceSettings describes."""
+    """A kernel logistic regression on the features of the frozen encoder, after the projection."""
 
     landmarks: NonNegativeInt = 1024  # of the kernel; 0 keeps the head linear
     c: PositiveFloat = 300  # scikit-learn's C, times the root of the number of labels
@@ -94,24 +94,36 @@ class Recipe(Settings):
 
 
 def recipe_names() -> list[str]:
+    """The built-in recipes."""
     return sorted(path.stem for path in BUILT_IN.glob("*.toml"))
 
 
 def load_recipe(source: PathLike | Recipe, changes: Mapping[str, Any] | None = None) -> Recipe:
-    """A built-in recipe by name, or a TOML file, with `changes` such as {"loop.steps": 50} laid over it.
+    """Read a recipe: every choice of a training run.
 
-    Changes whose value is None are ignored, so that options not given can be passed as they are.
+    Args:
+        source: A built-in recipe's name, a TOML file, or a Recipe.
+        changes: Keys to change, which may be dotted. Those whose value is None are ignored.
+
+    Returns:
+        The checked recipe, to pass as `recipe`.
+
+    Raises:
+        InputError: There is no such recipe, or a key or value is not allowed.
+
+    Example:
+        >>> recipe = fewpatch.load_recipe("best", {"loop.steps": 50})
     """
-    values = source.model_dump() if isinstance(source, Recipe) else _values(str(source), Path(), ())
+    values = source.model_dump() if isinstance(source, Recipe) else _read_with_base(str(source), Path(), ())
     given = {key: value for key, value in (changes or {}).items() if value is not None}
     origin = f"recipe {source.name if isinstance(source, Recipe) else source}"
-    recipe = validated(Recipe, merged(values, given), origin)
+    recipe = validate_settings(Recipe, merge_settings(values, given), origin)
     if values.get("loop") is None and (recipe.loop or recipe.augment != Augmentation()):
         raise InputError(f"{origin}: it keeps the encoder frozen and takes no steps. Use --recipe best to fine-tune.")
     return recipe
 
 
-def _values(name: str, folder: Path, within: tuple[Path, ...]) -> dict[str, Any]:
+def _read_with_base(name: str, folder: Path, within: tuple[Path, ...]) -> dict[str, Any]:
     """The keys of a recipe over those of its `base`. Paths in a file start at that file."""
     path = BUILT_IN / f"{name}.toml" if name in recipe_names() else (folder / name).resolve()
     if not path.is_file():
@@ -122,4 +134,4 @@ def _values(name: str, folder: Path, within: tuple[Path, ...]) -> dict[str, Any]
     if values.get("init", "random") not in ("random", "imagenet"):
         values["init"] = str(path.parent / str(values["init"]))
     base = values.pop("base", None)
-    return values if base is None else merged(_values(str(base), path.parent, (*within, path)), values)
+    return values if base is None else merge_settings(_read_with_base(str(base), path.parent, (*within, path)), values)

@@ -1,61 +1,97 @@
 """Where training starts: random weights, published ones, or an encoder that fewpatch made."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
+from fewpatch.errors import InputError
+from fewpatch.model.backbones import find_preset, hub_weights
 from fewpatch.model.encoder import Encoder, adapt_encoder, new_encoder
 from fewpatch.model.head import Head, HeadInfo
 from fewpatch.model.leakage_record import LeakageRecord
-from fewpatch.model.model import Model, load_model
+from fewpatch.model.model import load_model
+from fewpatch.patches.field_of_view import FieldOfView
 from fewpatch.patches.patchset import PatchSet
-from fewpatch.training.recipe import Loop, Recipe
+from fewpatch.storage.files import PathLike
+from fewpatch.training.recipe import Loop, Recipe, load_recipe
 
 MEASURED_PIXELS = 20_000_000
 
 
 @dataclass(frozen=True, eq=False)
 class Start:
-    """`kind` is random, imagenet or encoder. `proxies` says that the encoder was trained with ProxyNCA."""
+    """`kind` is random, imagenet or encoder. `loop` is the recipe's, with the objective "as-pretrained" settled."""
 
     encoder: Encoder
     kind: str
-    seen: LeakageRecord
-    proxies: bool
+    leakage: LeakageRecord
+    loop: Loop | None
+
+    def new_head(self, classes: int) -> Head:
+        """An untrained head that suits the objective."""
+        if self.loop and self.loop.objective == "proxynca":
+            return Head(HeadInfo(embedding=self.loop.embedding, proxies=True), self.encoder.width, classes)
+        return Head(HeadInfo(), self.encoder.width, classes)
+
+
+def resolve_recipe(
+    recipe: PathLike | Recipe,
+    changes: Mapping[str, Any] | None = None,
+    *,
+    init: PathLike | None = None,
+    backbone: str | None = None,
+    field_of_view: FieldOfView = FieldOfView(),
+    steps: int | None = None,
+) -> Recipe:
+    """The recipe with a command's options in it. Its starting weights are looked for now, before any data is read."""
+    options = {
+        "init": init and str(init),
+        "encoder.backbone": backbone,
+        "mpp": field_of_view.mpp,
+        "patch_size": field_of_view.size_px,
+        "loop.steps": steps,
+    }
+    given = {key: value for key, value in options.items() if value is not None}
+    chosen = load_recipe(recipe, {**(changes or {}), **given})
+    if chosen.init_file:
+        own = load_model(chosen.init_file, allow_encoder=True).encoder.info.name
+        if backbone and backbone.partition(".")[0] != own.partition(".")[0]:
+            raise InputError(f"{chosen.init_file}: this encoder is a {own}, not a {backbone}. Leave out --backbone.")
+    else:
+        preset = find_preset(chosen.encoder.backbone)
+        if chosen.init == "imagenet":
+            hub_weights(preset)
+    return chosen
 
 
 def prepare_start(recipe: Recipe, patches: PatchSet, size_px: int, seed: int) -> Start:
     """The encoder for crops of `size_px` from `patches`. It also seeds all random weights drawn after it."""
     source = load_model(recipe.init_file, allow_encoder=True) if recipe.init_file else None
     torch.manual_seed(seed)
-    if source is None:
-        start = Start(
-            new_encoder(recipe.encoder, size_px, recipe.init == "imagenet"), recipe.init, LeakageRecord(), False
-        )
-    else:
+    if source:
         encoder = adapt_encoder(source.encoder, recipe.encoder, size_px)
-        start = Start(encoder, "encoder", source.seen, source.head.info.proxies)
-    if recipe.normalise_by == "backbone":
-        return start
+    else:
+        encoder = new_encoder(recipe.encoder, size_px, pretrained=recipe.init == "imagenet")
+    if recipe.normalise_by == "data":
+        encoder = Encoder(encoder.info.model_copy(update=_measure_colours(patches)), encoder.network)
+    loop = recipe.loop
+    if loop and loop.objective == "as-pretrained":
+        loop = loop.model_copy(
+            update={"objective": "proxynca" if source and source.head.info.proxies else "classification"}
+        )
+    if source:
+        return Start(encoder, "encoder", source.leakage, loop)
+    return Start(encoder, recipe.init, LeakageRecord(), loop)
+
+
+def _measure_colours(patches: PatchSet) -> dict[str, tuple[float, ...]]:
     count = min(len(patches), max(1, MEASURED_PIXELS // patches.size_px**2))
     pixels = patches.read(np.linspace(0, len(patches) - 1, count).astype(int))
     measured = [torch.std_mean(torch.from_numpy(pixels[..., channel]).float() / 255) for channel in range(3)]
-    colours = {
+    return {
         "mean": tuple(round(float(mean), 4) for _, mean in measured),
         "std": tuple(max(round(float(std), 4), 0.01) for std, _ in measured),
     }
-    encoder = Encoder(start.encoder.info.model_copy(update=colours), start.encoder.network)
-    return Start(encoder, start.kind, start.seen, start.proxies)
-
-
-def resolve_objective(loop: Loop, start: Start) -> Loop:
-    if loop.objective != "as-pretrained":
-        return loop
-    return loop.model_copy(update={"objective": "proxynca" if start.proxies else "classification"})
-
-
-def new_model(encoder: Encoder, loop: Loop, patches: PatchSet, size_px: int) -> Model:
-    """The encoder under an untrained head that suits the objective."""
-    info = HeadInfo(embedding=loop.embedding, proxies=True) if loop.objective == "proxynca" else HeadInfo()
-    return Model(encoder, Head(info, encoder.width, len(patches.classes)), patches.classes, size_px, patches.mpp)

@@ -9,14 +9,13 @@ import numpy as np
 
 from fewpatch.console import log
 from fewpatch.errors import FewpatchError, InputError
-from fewpatch.inference.classify import from_features
-from fewpatch.inference.features import Features, stream_features
-from fewpatch.inference.projection import Projection, ProjectionSettings
+from fewpatch.inference.classify import classify_features
+from fewpatch.inference.features import Extracted, stream_features
+from fewpatch.inference.projection import FeatureSet, Projection, ProjectionSettings
 from fewpatch.model.encoder import Encoder
 from fewpatch.model.model import Model
-from fewpatch.patches.patchset import PatchSet, Pixels, Rows
-from fewpatch.patches.sources.slide_reader import unreadable_rows
-from fewpatch.retrieval.pool import SAMPLE_PATCHES, learn_pool_projection
+from fewpatch.patches.patchset import PatchSet, Read, Rows
+from fewpatch.retrieval.pool import SAMPLE_PATCHES, sample_pool
 
 URGENT_ROWS = 256  # embedded before looking again for newer labels
 
@@ -26,10 +25,10 @@ class _Stopped(Exception):
 
 
 class Embedder:
-    """Fills `points` (pool, dimensions), and a model's `predicted` (pool, its classes), for the rows that are `ready`.
+    """Fills `embeddings` (pool, dimensions), and a model's `predicted` (pool, its classes), for the `ready` rows.
 
-    Features are many times wider than points, so they stay in the cache on disk. After a sample that gives the
-    space come the rows that `urgent` names, then the slide whose index in `owners` is `focus`, then the rest.
+    Features are many times wider than embeddings, so they stay in the cache on disk. After a sample that gives the
+    projection come the rows that `urgent` names, then the slide whose index in `owners` is `focus`, then the rest.
     """
 
     def __init__(
@@ -44,7 +43,7 @@ class Embedder:
     ) -> None:
         self.encoder, self.device, self.focus = encoder, device, int(owners[0])
         self.projection: Projection | None = None
-        self.sample = np.zeros(0, np.int64)
+        self.sample: FeatureSet | None = None
         self.embeddings = np.zeros((len(pool), 0), np.float32)
         self.predicted = np.zeros((len(pool), len(model.classes) if model else 0), np.float32)
         self.ready, self.problem = np.zeros(len(pool), bool), ""
@@ -67,7 +66,7 @@ class Embedder:
 
     @property
     def prepared(self) -> float:
-        """About how much is done, from 0 to 1, of the work that comes before the first point."""
+        """About how much is done, from 0 to 1, of the work that comes before the first embedding."""
         sample = min(len(self._pool), SAMPLE_PATCHES)
         views = min(self._settings.view_budget, sample * self._settings.views)
         return 1.0 if self.projection else min(self._read / (sample + views), 0.99)
@@ -79,7 +78,7 @@ class Embedder:
             self._news.wait_for(lambda: not self._wanted[rows].any(), timeout_s)
         return bool(self.ready[rows].all())
 
-    def _reader(self, numbers: Rows) -> Pixels:
+    def _reader(self, numbers: Rows) -> Read:
         # All long work reads pixels, which makes this the one place to count it and to stop it.
         if self._stop.is_set():
             raise _Stopped
@@ -89,12 +88,12 @@ class Embedder:
     def _run(self) -> None:
         try:
             with suppress(_Stopped):
-                projection, self.sample, vectors = learn_pool_projection(
-                    self.encoder, self._watched, self._settings, self.device
-                )
+                self.sample = sample_pool(self.encoder, self._watched, self._settings, self.device)
+                projection = self.sample.fit_projection()
                 self.embeddings = np.zeros((len(self._pool), projection.matrix.shape[1]), np.float32)
                 self.projection = projection
-                self._keep(projection, self.sample, vectors)
+                rows = self._pool.table.index.get_indexer(self.sample.patches.table.index)
+                self._keep(projection, Extracted(rows, self.sample.features, np.ones(len(rows), bool)))
                 self._embed_all(projection)
         except Exception as error:  # labelling goes on, so the page must say why the overlay does not
             self._report(error)
@@ -110,8 +109,8 @@ class Embedder:
 
     def _embed_all(self, projection: Projection) -> None:
         one_by_one = False  # starting a stream is slow, so one serves all slides unless a slide turns out damaged
-        while len(rows := np.flatnonzero(self._wanted)):
-            focus = self.focus
+        while self._wanted.any():
+            rows, focus = np.flatnonzero(self._wanted), self.focus
             rows = rows[np.argsort(self._owners[rows] != focus, kind="stable")]
             if one_by_one:
                 rows = rows[self._owners[rows] == self._owners[rows[0]]]
@@ -121,7 +120,7 @@ class Embedder:
                 for _ in self._stream(projection, rows[self._wanted[rows]]):
                     if not one_by_one:
                         self._embed_urgent(projection)
-                    if self.focus != focus and self._wanted[self._owners == (focus := self.focus)].any():
+                    if self.focus != focus and self._wanted[self._owners == self.focus].any():
                         break
             except InputError as error:
                 if one_by_one:
@@ -132,22 +131,23 @@ class Embedder:
     def _embed_urgent(self, projection: Projection) -> None:
         while True:
             rows = np.concatenate([np.flatnonzero(self._asked), self._urgent()])
-            if not len(rows := rows[self._wanted[rows]]):
+            rows = rows[self._wanted[rows]]
+            if not len(rows):
                 return
             list(self._stream(projection, np.unique(rows[:URGENT_ROWS])))
 
     def _stream(self, projection: Projection, rows: Rows) -> Iterator[None]:
-        for done, vectors in stream_features(self.encoder, self._watched.take(rows), self.device):
+        for some in stream_features(self.encoder, self._watched.take(rows), self.device):
             if self._stop.is_set():
                 raise _Stopped
-            self._keep(projection, rows[done], vectors)
+            self._keep(projection, some._replace(rows=rows[some.rows]))
             yield
 
-    def _keep(self, projection: Projection, rows: Rows, vectors: Features) -> None:
-        self.embeddings[rows] = projection(vectors)
+    def _keep(self, projection: Projection, some: Extracted) -> None:
+        rows, features, valid = some
+        self.embeddings[rows] = projection(features)
         if self._model and self._model.classes:
-            self.predicted[rows] = from_features(self._model, vectors).probabilities
-        readable = np.delete(rows, unreadable_rows(self._pool.take(rows)))
+            self.predicted[rows] = classify_features(self._model, features).probabilities
         with self._news:
-            self.ready[readable], self._wanted[rows] = True, False
+            self.ready[rows], self._wanted[rows] = valid, False
             self._news.notify_all()

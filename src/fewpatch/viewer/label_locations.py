@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fewpatch.patches.patchset import PatchSet, Rows
-from fewpatch.patches.readers import joined
+from fewpatch.patches.readers import join_sets
 from fewpatch.patches.sources.slides import patches_at
 from fewpatch.slides.slide import Slide
 from fewpatch.viewer.label_store import Place
@@ -15,35 +15,40 @@ from fewpatch.viewer.label_store import Place
 _SQUARE = ["slide_key", "x", "y"]
 
 
-def places_of(pool: PatchSet, rows: Rows) -> list[Place]:
+def locate_rows(pool: PatchSet, rows: Rows) -> list[Place]:
+    """These rows as the store keeps them."""
     table = pool.table.iloc[rows]
     content = table["slide_key"].where(table["slide_key"] != "", table["key"])
     columns = content, table["id"], table["x"], table["y"], table["extent"]
-    return [Place._make((*values, _field(pool))) for values in zip(*(c.tolist() for c in columns), strict=True)]
+    return [
+        Place._make((*values, _describe_field_of_view(pool)))
+        for values in zip(*(c.tolist() for c in columns), strict=True)
+    ]
 
 
 def open_slides(pool: PatchSet, mpp: float | None) -> list[Slide]:
     """The slides that the pool's tiles lie on, in order of appearance. A copy of a slide is the same slide."""
     slides = []
     for tile in pool.table[pool.table["slide_key"] != ""].drop_duplicates("slide_key").itertuples():
-        # A sheet may have stated the resolution. The tile's side still tells it.
+        # A label table may have stated the resolution. The tile's side still tells it.
         implied = (pool.mpp or 0) * pool.size_px / tile.extent
         with Slide(tile.source, mpp if mpp and abs(mpp / implied - 1) < 0.01 else implied) as slide:
             slides.append(slide)
     return slides
 
 
-def with_places(pool: PatchSet, slides: list[Slide], places: Collection[Place]) -> PatchSet:
+def add_places(pool: PatchSet, slides: list[Slide], places: Collection[Place]) -> PatchSet:
     """The pool with a patch centred on each of these places, each tile once, and each slide's tiles together."""
     table, parts = pool.table, [pool]
     wanted = _recut(pool, slides, places)
     wanted = wanted[_find(table, wanted, _SQUARE) < 0].drop_duplicates(_SQUARE)
     ids = table.drop_duplicates("slide_key").set_index("slide_key")
     for slide in slides:
-        if len(some := wanted[wanted["slide_key"] == slide.key]):
-            some = some[["x", "y"]].assign(source=slide.path, **ids.loc[slide.key, ["slide", "patient"]])
-            parts.append(patches_at(some, mpp=slide.mpp, size_px=pool.size_px, at_mpp=pool.mpp))
-    whole = joined(parts)
+        some = wanted[wanted["slide_key"] == slide.key]
+        if len(some) and pool.mpp:
+            added = patches_at(slide, some["x"], some["y"], pool.size_px, pool.mpp)
+            parts.append(replace(added, table=added.table.assign(**ids.loc[slide.key, ["slide", "patient"]])))
+    whole = join_sets(parts)
     pool = replace(pool, table=whole.table, reader=whole.reader)
     labelled_first = pool.take(np.argsort(pool.targets < 0, kind="stable")).table
     copies = (labelled_first["slide_key"] != "") & labelled_first.duplicated(_SQUARE)
@@ -56,51 +61,51 @@ def owners(pool: PatchSet, slides: list[Slide]) -> Rows:
     return np.asarray(pd.Index([slide.key for slide in slides]).get_indexer(pool.table["slide_key"]), np.int64)
 
 
-def rows_of(pool: PatchSet, slides: list[Slide], places: Collection[Place]) -> Rows:
+def find_rows(pool: PatchSet, slides: list[Slide], places: Collection[Place]) -> Rows:
     """Each place's row in the pool, or -1.
 
     An image is known by its pixels, so that it may be renamed. Its name is trusted only where another field has
     changed the pixels, so that a different image under an old name gets no label.
     """
-    stored = _frame(places).rename(columns={"content": "key", "name": "id"})
+    stored = _tabulate(places).rename(columns={"content": "key", "name": "id"})
     rows = np.full(len(stored), -1, np.int64)
     squares = _recut(pool, slides, places)
     rows[squares.index] = _find(pool.table, squares, _SQUARE)
-    is_image, refitted = (stored["x"] < 0).to_numpy(), (stored["field"] != _field(pool)).to_numpy()
+    is_image, refitted = (stored["x"] < 0).to_numpy(), (stored["field"] != _describe_field_of_view(pool)).to_numpy()
     for columns, allowed in (["key", "id"], is_image), (["key"], is_image), (["id"], is_image & refitted):
         lacking = allowed & (rows < 0)
         rows[lacking] = _find(pool.table, stored[lacking], columns)
     return rows
 
 
-def grid_rows(pool: PatchSet, slides: list[Slide], places: Collection[Place]) -> tuple[Rows, Rows]:
+def find_grid_rows(pool: PatchSet, slides: list[Slide], places: Collection[Place]) -> tuple[Rows, Rows]:
     """Positions in `places` of those cut at another size, paired with the rows of the grid tiles that they stand for.
 
     Those are the tiles whose centres lie in a larger place, or the one tile under the centre of a smaller.
     """
     squares = _recut(pool, slides, places)
-    cells = squares[squares["side"] != squares["extent"]].reset_index(names="place")
+    tiles = squares[squares["side"] != squares["extent"]].reset_index(names="place")
     for axis in "xy":
-        centre, reach = cells[axis] + cells["side"] / 2, cells[["extent", "side"]].max(axis=1) / 2
-        first, stop = (np.floor((centre + way * reach) / cells["side"] + 0.5).astype(np.int64) for way in (-1, 1))
-        cells = cells.assign(**{axis: first}).loc[cells.index.repeat(stop - first)]
-        steps = cells.groupby(level=0).cumcount().to_numpy()
-        cells = cells.assign(**{axis: (cells[axis] + steps) * cells["side"]}).reset_index(drop=True)
-    rows = _find(pool.table, cells, _SQUARE)
-    return cells["place"].to_numpy(np.int64)[rows >= 0], rows[rows >= 0]
+        centre, reach = tiles[axis] + tiles["side"] / 2, tiles[["extent", "side"]].max(axis=1) / 2
+        first, stop = (np.floor((centre + way * reach) / tiles["side"] + 0.5).astype(np.int64) for way in (-1, 1))
+        tiles = tiles.assign(**{axis: first}).loc[tiles.index.repeat(stop - first)]
+        steps = tiles.groupby(level=0).cumcount().to_numpy()
+        tiles = tiles.assign(**{axis: (tiles[axis] + steps) * tiles["side"]}).reset_index(drop=True)
+    rows = _find(pool.table, tiles, _SQUARE)
+    return tiles["place"].to_numpy(np.int64)[rows >= 0], rows[rows >= 0]
 
 
-def _field(pool: PatchSet) -> str:
+def _describe_field_of_view(pool: PatchSet) -> str:
     return f"{pool.size_px} px" + (f" at {pool.mpp:g} µm/px" if pool.mpp else "")
 
 
-def _frame(places: Collection[Place]) -> pd.DataFrame:
+def _tabulate(places: Collection[Place]) -> pd.DataFrame:
     return pd.DataFrame(list(places), columns=Place._fields).astype(dict.fromkeys(["x", "y", "extent"], np.int64))
 
 
 def _recut(pool: PatchSet, slides: list[Slide], places: Collection[Place]) -> pd.DataFrame:
     """The places that lie on these slides, as squares of today's `side` with the same centres."""
-    table = _frame(places).rename(columns={"content": "slide_key"})
+    table = _tabulate(places).rename(columns={"content": "slide_key"})
     sides = pool.table.drop_duplicates("slide_key").set_index("slide_key")["extent"]
     table = table[table["slide_key"].isin([slide.key for slide in slides])]
     table = table.assign(side=table["slide_key"].map(sides).astype(np.int64))

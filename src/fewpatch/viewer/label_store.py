@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from fewpatch.errors import FewpatchError, InputError
+from fewpatch.storage.formats import FileFormat
 
-FORMAT_VERSION = 1
+STORE_FORMAT = FileFormat("label store", 1)
 APPLICATION_ID = int.from_bytes(b"fwpL")
 
 Kind = Literal["label", "clear", "skip"]
@@ -27,7 +28,7 @@ CREATE TABLE places (
     x INTEGER NOT NULL, y INTEGER NOT NULL, extent INTEGER NOT NULL, field TEXT NOT NULL
 );
 PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = {FORMAT_VERSION};
+PRAGMA user_version = {STORE_FORMAT.version};
 COMMIT;
 """
 
@@ -72,11 +73,7 @@ class LabelStore:
             maker, version, state = APPLICATION_ID, 0, error.__cause__
         if maker != APPLICATION_ID:
             raise InputError(f"{path}: this is not a fewpatch label store. Choose another --project.")
-        if version > FORMAT_VERSION:
-            raise InputError(
-                f"{path}: label store format {version} is newer than this fewpatch reads ({FORMAT_VERSION}). "
-                "Upgrade fewpatch."
-            )
+        STORE_FORMAT.require_readable(path, version)
         if state != "ok":
             raise InputError(f"{path}: cannot be opened ({state}). Restore a copy of it, or choose another --project.")
 

@@ -13,7 +13,7 @@ import pandas as pd
 from fewpatch.errors import InputError
 from fewpatch.patches.patchset import UNLABELLED, PatchSet, Rows
 from fewpatch.slides.slide import Slide
-from fewpatch.viewer.label_locations import grid_rows, places_of, rows_of, with_places
+from fewpatch.viewer.label_locations import add_places, find_grid_rows, find_rows, locate_rows
 from fewpatch.viewer.label_store import Kind, LabelStore, Place
 
 MAX_CLASSES = 200
@@ -69,21 +69,21 @@ class Labels:
         self.given = self._adopt([*model_classes, *pool.classes])
         actions = store.actions()
         last = {place: action.target for action in actions if action.kind != "skip" for place in action.places}
-        pool = with_places(pool, slides, [place for place, target in last.items() if target is not None])
+        pool = add_places(pool, slides, [place for place, target in last.items() if target is not None])
         places = list(dict.fromkeys(place for action in actions for place in action.places))
-        row_of = dict(zip(places, rows_of(pool, slides, places).tolist(), strict=True))
+        row_of = dict(zip(places, find_rows(pool, slides, places).tolist(), strict=True))
         self.absent = sum(row_of[place] < 0 for place, target in last.items() if target is not None)
         # A later action names the very place that an earlier one did, and so overrules it at any patch size.
         self._places: dict[int, Place] = {row_of[place]: place for place in last}
         self._own = np.array([*(self.given[name] for name in pool.classes), UNLABELLED])[pool.targets]
-        which, rows = grid_rows(pool, slides, last)
+        which, rows = find_grid_rows(pool, slides, last)
         said = np.array([UNLABELLED if target is None else target for target in last.values()], np.int64)[which]
         self._own[rows[self._own[rows] != said]] = UNLABELLED  # corrected at another size, on another grid
         self._history = {
             number: (kind, target, np.array([row_of[p] for p in some if row_of[p] >= 0], np.int64))
             for number, kind, target, some in actions
         }
-        self.now = self._replayed(pool, tuple(store.classes()), 0)
+        self.now = self._replay(pool, tuple(store.classes()), 0)
 
     def _adopt(self, names: Sequence[str]) -> dict[str, int]:
         """The class that each of these names stands for, made if it is new."""
@@ -99,7 +99,7 @@ class Labels:
             self._store.add_given_name(name, given[name])
         return given
 
-    def _replayed(self, pool: PatchSet, classes: tuple[str, ...], version: int) -> Snapshot:
+    def _replay(self, pool: PatchSet, classes: tuple[str, ...], version: int) -> Snapshot:
         state = Snapshot(pool, classes, self._own.copy(), np.zeros_like(self._own), np.zeros(len(pool), bool), version)
         for action, (kind, target, rows) in self._history.items():
             if kind == "skip":
@@ -109,14 +109,14 @@ class Labels:
         return state
 
     def _publish(self, classes: Sequence[str]) -> None:
-        self.now = self._replayed(self.now.pool, tuple(classes), self.now.version + 1)
+        self.now = self._replay(self.now.pool, tuple(classes), self.now.version + 1)
 
     def record(self, kind: Kind, target: int | None, rows: Rows) -> int:
         """Label, clear or skip these rows, and return the id that `undo` takes."""
         with self._lock:
             if target not in (range(len(self.now.classes)) if kind == "label" else [None]):
                 raise InputError("There is no such class. Reload the page.")
-            own = zip(rows.tolist(), places_of(self.now.pool, rows), strict=True)
+            own = zip(rows.tolist(), locate_rows(self.now.pool, rows), strict=True)
             action = self._store.record(kind, target, [self._places.get(row, place) for row, place in own])
             self._history[action] = kind, target, rows
             self._publish(self.now.classes)
@@ -138,7 +138,8 @@ class Labels:
             raise InputError("QuPath ignores classes whose name ends in *. Choose another name.")
         with self._lock:
             classes = self.now.classes
-            if same := [old for i, old in enumerate(classes) if i != target and old.casefold() == name.casefold()]:
+            same = [old for i, old in enumerate(classes) if i != target and old.casefold() == name.casefold()]
+            if same:
                 raise InputError(f"There is already a class named {same[0]}. Choose another name.")
             if target is None:
                 if len(classes) >= MAX_CLASSES:

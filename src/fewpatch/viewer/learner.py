@@ -4,18 +4,22 @@ import threading
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import softmax
+import pandas as pd
+from cachetools import LRUCache
 
 from fewpatch.errors import InputError
-from fewpatch.evaluation.estimate import Estimate, InnerFolds, estimate_from, inner_folds
-from fewpatch.inference.projection import Embeddings
+from fewpatch.evaluation.estimate import InnerFolds, inner_folds
+from fewpatch.inference.features import extract_features
+from fewpatch.inference.projection import Embeddings, Projection
 from fewpatch.model.leakage_record import LeakageRecord
 from fewpatch.model.model import Model
 from fewpatch.patches.patchset import UNLABELLED, PatchSet, Rows
+from fewpatch.patches.splits import find_unrelated
 from fewpatch.retrieval.active_learning import pick_patches
+from fewpatch.retrieval.pool import sample_pool
 from fewpatch.retrieval.search import top_rows
-from fewpatch.training.fit import PRETRAINED_ON_THEM
-from fewpatch.training.probe.classifier import Classifier, fit_classifier, held_out_logits
+from fewpatch.training.probe.classifier import Classifier, fit_classifier
+from fewpatch.training.probe.fit import Assessment, assess, cross_validate
 from fewpatch.training.recipe import ProbeSettings
 from fewpatch.viewer.embedder import Embedder
 from fewpatch.viewer.labels import Labels
@@ -33,32 +37,31 @@ class Fit:
 
 
 @dataclass(frozen=True, eq=False)
-class Assessment:
-    """A fit under cross-validation. `right` says of each of its rows whether it was called rightly when held out."""
+class CheckedFit:
+    """A fit under cross-validation. There is no `assessment` while the labels allow no folds."""
 
     fit: Fit
     inner: InnerFolds
-    temperature: float = 1.0
-    estimate: Estimate | None = None
-    right: np.ndarray | None = None
+    assessment: Assessment | None = None
 
 
 class Learner:
     """Results are worked out when asked for, and kept until the labels change.
 
     Cross-validation takes several fits, so the overlay never waits for it: it uses the last temperature found.
-    `seen` is what the encoder was trained on.
+    `leakage` is what the encoder was trained on.
     """
 
     def __init__(
-        self, labels: Labels, embedder: Embedder, settings: ProbeSettings, model: Model | None, seen: LeakageRecord
+        self, labels: Labels, embedder: Embedder, settings: ProbeSettings, model: Model | None, leakage: LeakageRecord
     ) -> None:
-        self._labels, self._embedder, self._settings, self._seen = labels, embedder, settings, seen
+        self._labels, self._embedder, self._settings, self._leakage = labels, embedder, settings, leakage
         self._model_targets = [labels.given[name] for name in model.classes] if model else []
         self._fitting, self._assessing = threading.Lock(), threading.Lock()
         self._fit: Fit | None = None
         self._fitted_on: object = None
-        self._assessment: Assessment | None = None
+        self._checked: CheckedFit | None = None
+        self._fold_projections: LRUCache[bytes, Projection] = LRUCache(2 * settings.estimate_folds)
 
     def fit(self) -> Fit | None:
         """The classifier of the labelled rows that are embedded, or None until those hold two classes."""
@@ -76,33 +79,47 @@ class Learner:
                 self._fitted_on = basis
             return self._fit
 
-    def assess(self) -> Assessment | None:
+    def check_fit(self) -> CheckedFit | None:
+        """The present fit, cross-validated."""
         with self._assessing:
             fit = self.fit()
-            if fit is None or self._assessment is None or self._assessment.fit is not fit:
-                self._assessment = self._cross_validate(fit) if fit else None
-            return self._assessment
+            if fit is None or self._checked is None or self._checked.fit is not fit:
+                self._checked = self._cross_validate(fit) if fit else None
+            return self._checked
 
-    def _cross_validate(self, fit: Fit) -> Assessment:
-        patches, embeddings = fit.patches, self._embedder.embeddings[fit.rows]
+    def _cross_validate(self, fit: Fit) -> CheckedFit:
         try:
-            inner = inner_folds(patches, self._settings.estimate_folds, 0)
+            inner = inner_folds(fit.patches, self._settings.estimate_folds, 0)
         except InputError:  # the few labels so far are copies of each other
             inner = InnerFolds([])
         if not inner.folds:
-            return Assessment(fit, inner)
-        logits = held_out_logits(lambda _: embeddings, patches, inner.folds, self._settings)
-        temperature = fit.classifier.calibrated(logits, patches.targets).temperature
-        caveat = f"{inner.caveat} {PRETRAINED_ON_THEM if self._seen.touches(patches.table) else ''}".strip()
-        estimate = estimate_from(softmax(logits / temperature, axis=1), patches, inner.method, caveat)
-        return Assessment(fit, inner, temperature, estimate, logits.argmax(1) == patches.targets)
+            return CheckedFit(fit, inner)
+        table = fit.patches.table
+        features = extract_features(self._embedder.encoder, fit.patches, self._embedder.device).features
+        by_fold = [self._project_without(table.iloc[train], table.iloc[test])(features) for train, test in inner.folds]
+        logits = cross_validate(by_fold, fit.patches, inner.folds, self._settings)
+        return CheckedFit(fit, inner, assess(logits, fit.patches, inner, self._leakage))
+
+    def _project_without(self, train: pd.DataFrame, test: pd.DataFrame) -> Projection:
+        """A projection learnt from none of the slides that a fold holds out, as a new slide's would be."""
+        sample = self._embedder.sample
+        assert sample
+        rows = np.flatnonzero(find_unrelated(sample.patches.table, train, test))
+        if not len(rows):  # the training slides are too small to be in the sample
+            labelled = replace(self._labels.now.pool, table=train)
+            return sample_pool(self._embedder.encoder, labelled, self._settings, self._embedder.device).fit_projection()
+        if rows.tobytes() not in self._fold_projections:
+            self._fold_projections[rows.tobytes()] = sample.fit_projection(rows)
+        return self._fold_projections[rows.tobytes()]
 
     def probabilities(self, rows: slice | Rows = slice(None), from_model: bool = False) -> Embeddings | None:
         """(rows, classes), meaningless where not embedded. They are the given model's until there is a fit."""
-        if not (from_model and self._model_targets) and (fit := self.fit()):
-            assessment = self._assessment
-            classifier = replace(fit.classifier, temperature=assessment.temperature if assessment else 1.0)
-            return classifier.probabilities(self._embedder.embeddings[rows])
+        fit = None if from_model and self._model_targets else self.fit()
+        if fit:
+            assessment = self._checked and self._checked.assessment
+            return fit.classifier.probabilities(
+                self._embedder.embeddings[rows], assessment.temperature if assessment else 1
+            )
         if not self._model_targets:
             return None
         spread = np.eye(len(self._labels.now.classes), dtype=np.float32)[self._model_targets]

@@ -19,7 +19,7 @@ Json = dict[str, Any]
 
 def setup(session: Session) -> Json:
     """What stays the same while the server runs."""
-    pool, notes = session.pool, list(session.pool.problems)
+    pool, notes = session.pool, [problem.message for problem in session.pool.problems]
     if session.labels.absent:
         notes.append(f"Labels of patches that are not in this data are kept in the store: {session.labels.absent:,}.")
     slides = [
@@ -40,6 +40,7 @@ def setup(session: Session) -> Json:
 
 
 def state(session: Session) -> Json:
+    """What changes as the user labels and the pool is embedded."""
     now, embedder = session.labels.now, session.embedder
     running = embedder.running  # read first, so that "finished" never comes with stale counts
     counts = np.bincount(now.targets + 1, minlength=len(now.classes) + 1)[1:].tolist()
@@ -74,7 +75,8 @@ def overlay(session: Session, slide: int, shown: int | None, from_model: bool) -
     targets, ready = session.labels.now.targets[span], session.embedder.ready[span].copy()
     planes = np.full((4, len(targets)), NO_CLASS, np.uint8)
     planes[0] = np.where(targets == UNLABELLED, NO_CLASS, targets)
-    if (probabilities := session.learner.probabilities(span, from_model)) is not None:
+    probabilities = session.learner.probabilities(span, from_model)
+    if probabilities is not None:
         planes[1] = np.where(ready, probabilities.argmax(1), NO_CLASS)
         planes[2] = np.rint(255 * uncertainty(probabilities))
         known = shown is not None and shown < probabilities.shape[1]
@@ -106,9 +108,10 @@ def patches(session: Session, rows: Rows) -> list[Json]:
 
 def accuracy(session: Session) -> Json:
     """The estimate, if there is one, and how each slide's labels fared when they were held out."""
-    assessment = session.learner.assess()
-    if assessment is None or assessment.estimate is None:
+    checked = session.learner.check_fit()
+    if checked is None or checked.assessment is None:
         return {"estimate": None, "slides": []}
-    table = assessment.fit.patches.table.assign(right=assessment.right)
+    labelled = checked.fit.patches
+    table = labelled.table.assign(right=checked.assessment.probabilities.argmax(1) == labelled.targets)
     slides = table[table["slide"] != ""].groupby("slide")["right"].agg(right="sum", labels="size").reset_index()
-    return {"estimate": asdict(assessment.estimate), "slides": slides.to_dict("records")}
+    return {"estimate": asdict(checked.assessment.estimate), "slides": slides.to_dict("records")}

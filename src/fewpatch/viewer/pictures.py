@@ -1,27 +1,26 @@
 """The JPEG pictures that the page shows. All come from a slide's pyramid, never from its label or macro image."""
 
 import io
-import threading
-from collections import deque
 from contextlib import suppress
 
 from PIL import Image
 
-from fewpatch.patches.patchset import PatchSet, Pixels, Rows
-from fewpatch.slides.readers.pyramid import Box, UnreadableRegion, filled
+from fewpatch.patches.patchset import PatchSet, Rows
+from fewpatch.slides.open_slides import OpenSlides
+from fewpatch.slides.readers.pyramid import Box, Pixels, UnreadableRegion, filled
 from fewpatch.slides.slide import Slide
 
 TILE_PX = 256
 THUMBNAIL_PX = 256
 SURROUNDINGS = 3  # patches along a side of the picture that shows one in its place
-OPEN_SLIDES = 8
 
 
 class Pictures:
+    """Slides are known by their index, and patches by their row in the pool."""
+
     def __init__(self, pool: PatchSet, slides: list[Slide], owners: Rows) -> None:
         self._pool, self._slides, self._owners = pool, slides, owners
-        self._open: deque[Slide] = deque()
-        self._lock = threading.Lock()
+        self._open = OpenSlides()
 
     def tile(self, index: int, halvings: int, column: int, row: int) -> bytes | None:
         """A tile of the slide's frame at 2^halvings level-0 pixels to the pixel, or None if it lies beyond it."""
@@ -40,7 +39,7 @@ class Pictures:
     def patch(self, row: int, surroundings: bool) -> bytes:
         """The patch. With `surroundings`, one from a slide is the middle of a larger square."""
         if self._owners[row] < 0:
-            return _jpeg(self._pool.read([row])[0])
+            return _encode_jpeg(self._pool.read([row])[0])
         x, y, extent = (int(self._pool.table[name].iat[row]) for name in ("x", "y", "extent"))
         across = SURROUNDINGS if surroundings else 1
         margin, side_px = across // 2 * extent, across * self._pool.size_px
@@ -48,17 +47,12 @@ class Pictures:
         return self._read(self._slides[self._owners[row]], box, side_px, side_px)
 
     def _read(self, slide: Slide, box: Box, width: int, height: int) -> bytes:
-        with self._lock:
-            if slide not in self._open:
-                self._open.append(slide)
-                if len(self._open) > OPEN_SLIDES:
-                    self._open.popleft().close()
         with suppress(UnreadableRegion):
-            return _jpeg(slide.read(*box, width, height))
-        return _jpeg(filled(width, height, slide.background))
+            return _encode_jpeg(self._open.use(slide).read(*box, width, height))
+        return _encode_jpeg(filled(width, height, slide.background))
 
 
-def _jpeg(pixels: Pixels) -> bytes:
+def _encode_jpeg(pixels: Pixels) -> bytes:
     buffer = io.BytesIO()
     Image.fromarray(pixels).save(buffer, "JPEG", quality=90, subsampling=0)
     return buffer.getvalue()

@@ -32,18 +32,19 @@ Index = Annotated[int, InPath(ge=0)]
 Target = Annotated[int | None, Query(ge=0)]
 
 
-class NewAction(Settings):
+class _NewAction(Settings):
     kind: Kind
     target: NonNegativeInt | None = None
     rows: Annotated[list[NonNegativeInt], Field(min_length=1, max_length=MAX_ROWS)]
 
 
-class ClassName(Settings):
+class _ClassName(Settings):
     name: str
     target: NonNegativeInt | None = None
 
 
 def make_app(session: Session) -> FastAPI:
+    """The page and its API. Serve it behind a Guard."""
     quiet = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
     app = FastAPI(openapi_url=None, telemetry=quiet)  # type: ignore[arg-type]
     mimetypes.add_type("text/javascript", ".js")  # Windows' registry may say text/plain, which browsers will not run
@@ -140,7 +141,7 @@ def _add_queries(app: FastAPI, session: Session) -> None:
 
 def _add_actions(app: FastAPI, session: Session) -> None:
     @app.post("/api/actions")
-    def act(action: NewAction) -> Json:
+    def act(action: _NewAction) -> Json:
         _within(max(action.rows), len(session.pool))
         number = session.labels.record(action.kind, action.target, np.unique(action.rows))
         return {"action": number, "state": payloads.state(session)}
@@ -151,7 +152,7 @@ def _add_actions(app: FastAPI, session: Session) -> None:
         return {"state": payloads.state(session)}
 
     @app.post("/api/classes")
-    def name_class(naming: ClassName) -> Json:
+    def name_class(naming: _ClassName) -> Json:
         return {"target": session.labels.name_class(naming.name, naming.target), "state": payloads.state(session)}
 
     @app.post("/api/model")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +10,13 @@ import platformdirs
 
 from fewpatch.errors import InputError
 from fewpatch.model.model import Model
-from fewpatch.patches.loading import Data
+from fewpatch.patches.loading import Data, data_path
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.retrieval.pool import SAMPLE_PATCHES
-from fewpatch.storage.files import PathLike, digest, output_folder
+from fewpatch.storage.files import PathLike, digest
+from fewpatch.storage.outputs import output_folder
 from fewpatch.training.recipe import ProbeSettings, Recipe
-from fewpatch.training.start import prepare_start
+from fewpatch.training.start import Start, prepare_start
 from fewpatch.viewer.embedder import Embedder
 from fewpatch.viewer.label_locations import open_slides, owners
 from fewpatch.viewer.label_store import LabelStore
@@ -24,7 +25,7 @@ from fewpatch.viewer.learner import Learner
 from fewpatch.viewer.pictures import Pictures
 
 PROJECT = "fewpatch-labels"
-STORE, MODEL, SHEET, QUPATH = "labels.sqlite", "model.safetensors", "labels.csv", "qupath"
+STORE, MODEL, TABLE, QUPATH = "labels.sqlite", "model.safetensors", "labels.csv", "qupath"
 
 
 class Session:
@@ -40,20 +41,24 @@ class Session:
         self.owners = owners(self.pool, self.slides)
         edges = np.searchsorted(self.owners, np.arange(len(self.slides) + 1)).tolist()
         self.spans = list(map(slice, edges[:-1], edges[1:]))
-        self.origin = model or prepare_start(recipe, pool, pool.size_px, seed=0)
+        self.start = (
+            Start(model.encoder, "encoder", model.leakage, None)
+            if model
+            else prepare_start(recipe, pool, pool.size_px, 0)
+        )
         # A linear head with no search for its penalty redraws a slide at once.
         used = {"landmarks": 0, "c_factors": (1.0,), "pool": SAMPLE_PATCHES}
         self.head = head = (recipe.head or ProbeSettings()).model_copy(update=used)
         self.embedder = Embedder(
-            self.origin.encoder, self.pool, self.owners, head, model, device, lambda: self.labels.now.training
+            self.start.encoder, self.pool, self.owners, head, model, device, lambda: self.labels.now.training
         )
-        self.learner = Learner(self.labels, self.embedder, head, model, self.origin.seen)
+        self.learner = Learner(self.labels, self.embedder, head, model, self.start.leakage)
         self.pictures = Pictures(self.pool, self.slides, self.owners)
 
 
 def default_project(data: Data) -> Path:
     """In or beside DATA, so that the labels move with it. If that cannot be written, in the user's data folder."""
-    path = Path(data.name if isinstance(data, PatchSet) else data).expanduser().resolve()
+    path = data_path(data).resolve()
     if not path.exists():
         remedy = "Name a project folder for its labels." if isinstance(data, PatchSet) else "Check the path."
         raise InputError(f"{path}: no such file or folder. {remedy}")
@@ -66,9 +71,5 @@ def default_project(data: Data) -> Path:
 @contextmanager
 def open_project(folder: PathLike) -> Iterator[LabelStore]:
     """Hold the project folder. A second viewer would not see this one's labels, so it is refused."""
-    with ExitStack() as stack:
-        try:
-            held = stack.enter_context(output_folder(Path(folder).expanduser(), "view", [MODEL, SHEET, QUPATH]))
-        except InputError as error:
-            raise InputError(str(error).replace("another -o", "another --project")) from None
+    with output_folder(Path(folder).expanduser(), "view", [MODEL, TABLE, QUPATH], option="--project") as held:
         yield LabelStore(held.absolute() / STORE)

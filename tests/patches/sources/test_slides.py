@@ -1,5 +1,6 @@
 import pickle
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -17,11 +18,15 @@ from made_slides import (
     write_slide,
 )
 
+from fewpatch.commands.load import load
 from fewpatch.errors import InputError
-from fewpatch.patches.sources import slide_reader
-from fewpatch.patches.sources.slide_reader import unreadable_rows
-from fewpatch.patches.sources.slides import SlideOptions, patches_at, slide_patches, tile_slide
-from fewpatch.slides import tiling
+from fewpatch.patches.field_of_view import FieldOfView
+from fewpatch.patches.options import DataOptions, SlideOptions
+from fewpatch.patches.patients import fill_slides
+from fewpatch.patches.problems import Problems
+from fewpatch.patches.sources.file_kinds import BLANK_ROW
+from fewpatch.patches.sources.slides import cut_slides, patches_at, tile_slide
+from fewpatch.slides import open_slides, tiling
 from fewpatch.slides.readers import tiff
 from fewpatch.slides.slide import Slide
 
@@ -29,7 +34,11 @@ PIXELS = picture()
 
 
 def cut(*paths, tiles="labelled", skip_bad=False, **options):
-    return slide_patches(paths, size_px=64, at_mpp=0.5, tiles=tiles, skip_bad=skip_bad, options=SlideOptions(**options))
+    rows = pd.DataFrame({"id": [path.name for path in paths], "source": list(map(str, paths)), **BLANK_ROW})
+    problems = Problems("slides", skip_bad)
+    chosen = DataOptions(None, FieldOfView(64, 0.5), slides=SlideOptions(**options), tiles=tiles)
+    [patches] = cut_slides(rows, chosen, problems)
+    return replace(patches, table=fill_slides(patches.table), problems=tuple(problems.found))
 
 
 def corners(patches, label=None):
@@ -79,7 +88,7 @@ def test_qupath_positions_start_at_the_bounds_and_xml_positions_do_not(tmp_path)
     write_geojson(tmp_path / "a.geojson", feature("b", box(2, 0, 5, 2)))
     assert corners(cut(path)) == cells("b")
     moved = cut(path, annotation_offset=(0, 0))
-    assert corners(moved) == {(128, 64), (192, 64), (256, 64)} and "nothing was scanned: 3" in moved.problems[0]
+    assert corners(moved) == {(128, 64), (192, 64), (256, 64)} and "nothing was scanned: 3" in moved.problems[0].message
     (tmp_path / "a.geojson").unlink()
     write_asap(tmp_path / "a.xml", ("b", box(3, 1, 6, 3)))
     assert corners(cut(path)) == cells("b")
@@ -87,9 +96,9 @@ def test_qupath_positions_start_at_the_bounds_and_xml_positions_do_not(tmp_path)
 
 def test_regions_beyond_the_slide_and_missing_files_are_told(tmp_path):
     path = write_slide(tmp_path / "a.tif")
-    assert len(cut(path)) == 0 and "a.geojson" in cut(path).problems[0]
+    assert len(cut(path)) == 0 and "a.geojson" in cut(path).problems[0].message
     write_geojson(tmp_path / "a.geojson", feature("a", box(20, 20, 24, 24)))
-    assert "offset needed?): 1" in cut(path).problems[0]
+    assert "offset needed?): 1" in cut(path).problems[0].message
     with pytest.raises(InputError, match="beyond the slide"):
         cut(path, unannotated="normal")
 
@@ -99,7 +108,7 @@ def test_the_cap_is_seeded_and_spread_over_regions(tmp_path):
     write_geojson(tmp_path / "a.geojson", feature("a", box(0, 0, 7, 4)), feature("a", box(0, 4, 2, 5)))
     capped = cut(path, max_per_class=6)
     assert capped.table["region"].value_counts().to_dict() == {"1": 4, "2": 2}
-    assert "6 of 30" in capped.problems[0]
+    assert "6 of 30" in capped.problems[0].message
     assert capped.key == cut(path, max_per_class=6).key != cut(path, max_per_class=6, seed=1).key
 
 
@@ -109,7 +118,7 @@ def test_a_corrupt_tile_is_left_out_with_a_count_and_many_fail_the_slide(tmp_pat
     if tiles == "all":
         path.with_suffix(".geojson").unlink()
     patches = cut(path, tiles=tiles)
-    assert corners(patches) == cells() - {(128, 64)} and "cannot be read: 1," in patches.problems[0]
+    assert corners(patches) == cells() - {(128, 64)} and "cannot be read: 1," in patches.problems[0].message
     assert np.array_equal(everything(patches), expected(patches))
     for x, y in cells("b"):
         corrupt_tile(path, x, y)
@@ -118,11 +127,14 @@ def test_a_corrupt_tile_is_left_out_with_a_count_and_many_fail_the_slide(tmp_pat
 
 
 def test_a_scan_learns_which_tiles_were_unreadable(tmp_path, caplog):
-    _, patches = tile_slide(Slide(corrupt_tile(write_slide(tmp_path / "a.tif"), 140, 70)), size_px=64, at_mpp=0.5)
+    _, patches = tile_slide(Slide(corrupt_tile(write_slide(tmp_path / "a.tif"), 140, 70)), 64, 0.5, 64, "detect")
     same = (everything(patches) == expected(patches)).all(axis=(1, 2, 3))
-    assert unreadable_rows(patches).tolist() == np.flatnonzero(~same).tolist() == [1]
-    assert unreadable_rows(patches.take([5, 4, 1])).tolist() == [2]
-    assert "cannot be read" in caplog.text
+    assert (
+        np.flatnonzero(~patches.read_checked(range(len(patches))).valid).tolist()
+        == np.flatnonzero(~same).tolist()
+        == [1]
+    )
+    assert patches.take([5, 4, 1]).read_checked(range(3)).valid.tolist() == [True, True, False]
 
 
 @pytest.mark.parametrize(
@@ -133,14 +145,14 @@ def test_one_bad_slide_is_named_and_can_be_skipped(tmp_path, pixels, cause):
     with pytest.raises(InputError, match=rf"bad\.tif.*{cause}"):
         cut(*paths, tiles="all")
     patches = cut(*paths, tiles="all", skip_bad=True)
-    assert patches.failed == 1 and cause in patches.problems[0]
+    assert patches.failed == 1 and cause in patches.problems[0].message
     assert np.array_equal(everything(patches), expected(patches))
 
 
 def test_overlapping_tiles_decode_each_stored_tile_about_once(tmp_path, monkeypatch):
     slide = Slide(write_slide(tmp_path / "a.tif", picture(["a" * 32] * 4)))
     monkeypatch.setattr(tiling, "_STRIPE_PX", 512)
-    grid, patches = tile_slide(slide, size_px=64, at_mpp=0.5, stride_px=16)
+    grid, patches = tile_slide(slide, 64, 0.5, 16, "detect")
     assert (grid.stride, grid.extent, len(patches)) == (16, 64, 13 * 125)
     decoded, plane = [], tiff._Level._plane
     monkeypatch.setattr(tiff._Level, "_plane", lambda *args: decoded.append(1) or plane(*args))
@@ -151,28 +163,29 @@ def test_overlapping_tiles_decode_each_stored_tile_about_once(tmp_path, monkeypa
 
 
 def test_few_slides_stay_open_and_equal_names_get_distinct_ids(tmp_path, monkeypatch):
-    monkeypatch.setattr(slide_reader, "MAX_OPEN_SLIDES", 2)
+    monkeypatch.setattr(open_slides, "MAX_OPEN_SLIDES", 2)
     patches = cut(*(annotated_slide(tmp_path / str(n) / "a.tif") for n in range(4)))
     assert np.array_equal(everything(patches), expected(patches)) and patches.table["id"].is_unique
     assert sum(slide._pyramid is not None for slide in patches.reader.slides) == 2
 
 
-def test_a_sheet_names_positions(tmp_path):
+def test_a_table_names_positions(tmp_path):
     a = write_slide(tmp_path / "a.tif")
     b = shutil.copy(a, tmp_path / "b.tif")
-    rows = {"source": [a, b, a], "x": [70, 200, 64], "y": [65, 90, 64], "extent": [64, -1, 128], "label": list("xy ")}
-    patches = patches_at(pd.DataFrame(rows).replace(" ", ""), size_px=64, at_mpp=0.5)
+    table = tmp_path / "labels.csv"
+    table.write_text(f"path,x,y,extent,label\n{a},70,65,64,x\n{b},200,90,,y\n{a},64,64,128,\n")
+    patches = load(table, size_px=64, at_mpp=0.5)
     assert patches.table["id"].tolist() == ["a.tif@70,65", "b.tif@200,90", "a.tif@96,96"]
     assert patches.targets.tolist() == [0, 1, -1]
     assert np.array_equal(everything(patches), expected(patches))
     with pytest.raises(InputError, match="y = 400"):
-        patches_at(pd.DataFrame({"source": [a], "x": [0], "y": [400]}), size_px=64, at_mpp=0.5)
+        patches_at(Slide(a), [0], [400], 64, 0.5)
 
 
 def test_real_slides(shared):
     folder = shared / "slides"
-    assert 100 < len(slide_patches([folder / "CMU-1-Small-Region.svs"], tiles="all")) < 140
-    assert "no patch: 5" in cut(folder / "monusac_A9K0_3.svs").problems[0]
+    assert 100 < len(load(folder / "CMU-1-Small-Region.svs", tiles="all")) < 140
+    assert "no patch: 5" in cut(folder / "monusac_A9K0_3.svs").problems[0].message
     for name, cause in ("dicom/camelyon-overview.dcm", "too coarse"), ("tcga-cr-7395-01a-01-ts1.svs", "--mpp"):
         with pytest.raises(InputError, match=cause):
             cut(folder / name)

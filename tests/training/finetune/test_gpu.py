@@ -4,8 +4,8 @@ import pytest
 import tiny
 import torch
 
+from fewpatch.commands.load import load
 from fewpatch.inference.classify import classify
-from fewpatch.patches.loading import load
 from fewpatch.training.finetune import step
 from fewpatch.training.fit import fit
 
@@ -23,7 +23,7 @@ def test_replaying_the_graph_trains_as_plain_steps_do(patches, monkeypatch, name
     graphed = fit(patches, recipe, device="cuda")
     monkeypatch.setattr(step, "WARM_UP_STEPS", 12)
     plain = fit(patches, recipe, device="cuda")
-    assert graphed.outcome.loss == pytest.approx(plain.outcome.loss, rel=0.02)
+    assert graphed.log.loss == pytest.approx(plain.log.loss, rel=0.02)
     torch.testing.assert_close(graphed.model.head.weight, plain.model.head.weight, atol=1e-4, rtol=0)
 
 

@@ -5,15 +5,15 @@ import pytest
 import tiny
 import torch
 
+from fewpatch.commands.load import load
 from fewpatch.errors import FewpatchError
 from fewpatch.inference.classify import classify
-from fewpatch.patches.loading import load
 from fewpatch.training.finetune import batches as feed
 from fewpatch.training.finetune import loop
-from fewpatch.training.finetune.step import Step
+from fewpatch.training.finetune.step import Network, Step
 from fewpatch.training.fit import fit
 from fewpatch.training.recipe import Augmentation, Loop, load_recipe
-from fewpatch.training.start import new_model, prepare_start
+from fewpatch.training.start import prepare_start
 
 CPU = torch.device("cpu")
 PLAIN = {"hue": 0, "saturation": 0, "brightness": 0, "contrast": 0}
@@ -72,7 +72,8 @@ def test_every_objective_learns(patches, objective):
 
 def test_proxies_move(patches):
     recipe = tiny.recipe("paper-crc", loop={"objective": "proxynca", "steps": 3})
-    model = new_model(prepare_start(recipe, patches, tiny.SIDE, 0).encoder, recipe.loop, patches, tiny.SIDE)
+    start = prepare_start(recipe, patches, tiny.SIDE, 0)
+    model = Network(start.encoder, start.new_head(len(patches.classes)), tiny.SIDE)
     before = model.head.weight.detach().clone()
     loop.optimise(model, patches, recipe.loop, recipe.augment, 0, CPU)
     assert (model.head.weight - before).norm(dim=1).min() > 1e-4

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fewpatch.model.head import Head, HeadInfo
-from fewpatch.training.finetune.objectives import loss_of
+from fewpatch.training.finetune.objectives import compute_loss
 from fewpatch.training.recipe import Loop
 
 
@@ -25,14 +25,14 @@ def test_proxy_nca(own_proxy):
         alpha = head.projection(feature)
         near = [torch.exp(-((3 * alpha / alpha.norm() - 3 * p / p.norm()) ** 2).sum()) for p in head.weight]
         naive -= torch.log(near[target] / sum(n for i, n in enumerate(near) if own_proxy or i != target)) / 9
-    ours = loss_of(Loop(objective="proxynca", own_proxy_in_denominator=own_proxy), head(features), targets)
+    ours = compute_loss(Loop(objective="proxynca", own_proxy_in_denominator=own_proxy), head(features), targets)
     assert_same_loss_and_gradients(ours, naive, [features, head.weight, head.projection.weight])
 
 
 def test_only_algorithm_one_can_fall_below_zero():
     logits, targets = 18 * torch.eye(3), torch.arange(3)
-    assert loss_of(Loop(objective="proxynca", own_proxy_in_denominator=False), logits, targets) < -17
-    assert loss_of(Loop(objective="proxynca"), logits, targets) >= 0
+    assert compute_loss(Loop(objective="proxynca", own_proxy_in_denominator=False), logits, targets) < -17
+    assert compute_loss(Loop(objective="proxynca"), logits, targets) >= 0
 
 
 @pytest.mark.parametrize("objective", ["classification", "pi", "pi-plus"])
@@ -54,4 +54,4 @@ def test_second_papers_losses(objective):
             naive += 0.3 * (distance if targets[i] == targets[j] else max(0, 1.5 - distance)) / count
     assert cases == {"same", "near", "far"}
     loop = Loop(objective=objective, perturbation_weight=0.7, contrastive_weight=0.3, margin=1.5)
-    assert_same_loss_and_gradients(loss_of(loop, logits, targets), naive, [logits])
+    assert_same_loss_and_gradients(compute_loss(loop, logits, targets), naive, [logits])

@@ -5,10 +5,12 @@ import pytest
 import tiny
 from scipy.special import softmax
 
+from fewpatch.commands.load import load
 from fewpatch.evaluation.estimate import inner_folds
 from fewpatch.inference.classify import classify
-from fewpatch.patches.loading import load
-from fewpatch.patches.patchset import UNLABELLED
+from fewpatch.inference.features import extract_features
+from fewpatch.inference.projection import FeatureSet
+from fewpatch.patches.patchset import UNLABELLED, Read
 from fewpatch.training.fit import fit
 from fewpatch.training.probe import fit as frozen
 from fewpatch.training.probe.classifier import ABSENT, fit_classifier, fit_temperature
@@ -79,32 +81,36 @@ def test_labels_that_only_follow_the_slide_are_not_believed(patches):
     assert fit(confounded, tiny.recipe(head={"estimate_folds": 6})).estimate.accuracy < 0.25
 
 
-def test_a_wrong_label_is_doubted(patches):
+def test_a_wrong_label_is_suspected(patches):
     labels = patches.table["label"].tolist()
     right, labels[5] = labels[5], labels[-1]
-    doubtful = fit(patches.relabel(labels), tiny.recipe()).doubtful
+    doubtful = fit(patches.relabel(labels), tiny.recipe()).label_errors
     assert doubtful[["path", "likelier"]].to_numpy().tolist() == [[patches.table["id"].iloc[5], right]]
 
 
 def test_the_model_gives_the_fitted_classifiers_probabilities(patches, monkeypatch):
-    parts, real = [], frozen.assemble
-    monkeypatch.setattr(frozen, "assemble", lambda *arguments: parts.extend(arguments) or real(*arguments))
+    parts, real = [], frozen.build_head
+    monkeypatch.setattr(frozen, "build_head", lambda *arguments: parts.extend(arguments) or real(*arguments))
     model = fit(patches, tiny.recipe()).model
-    _, space, classifier, _, vectors, _ = parts
-    assert classify(model, patches).probabilities == pytest.approx(classifier.probabilities(space(vectors)), abs=0.02)
+    projection, classifier, temperature = parts
+    expected = classifier.probabilities(projection(extract_features(model.encoder, patches).features), temperature)
+    assert classify(model, patches).probabilities == pytest.approx(expected, abs=0.02)
 
 
 def test_a_pool_is_used_without_its_labels_or_the_held_out_slides(patches, monkeypatch):
     few, pool = patches.take(np.arange(36) % 12 < 4), patches.take(np.arange(36) % 12 >= 4)
-    sizes, real = [], frozen.fit_projection
-    monkeypatch.setattr(
-        frozen, "fit_projection", lambda vectors, *rest: sizes.append(len(vectors)) or real(vectors, *rest)
-    )
+    sizes, real = [], FeatureSet.fit_projection
+
+    def recorded(known, rows=None):
+        sizes.append(len(known.patches if rows is None else rows))
+        return real(known, rows)
+
+    monkeypatch.setattr(FeatureSet, "fit_projection", recorded)
     model = fit(few, tiny.recipe(), unlabelled=pool).model
     assert sizes == [27, 27, 27, 27, 36]
     assert model.key() == fit(few, tiny.recipe(), unlabelled=pool.relabel(["wrong"] * 24)).model.key()
-    assert model.seen.overlap(pool.table, "unlabelled")["pixels"].all()
-    assert not model.seen.overlap(pool.table)["pixels"].any()
+    assert model.leakage.overlap(pool.table, "unlabelled")["pixels"].all()
+    assert not model.leakage.overlap(pool.table)["pixels"].any()
 
 
 def test_patches_unlike_training_are_flagged(patches, tmp_path):
@@ -138,6 +144,8 @@ def test_fine_tuning_does_not_make_a_model_surer(patches):
 
 
 def test_identical_patches_give_even_odds(patches):
-    blank = replace(patches, reader=lambda rows: np.full((len(rows), tiny.SIDE, tiny.SIDE, 3), 244, np.uint8))
+    blank = replace(
+        patches, reader=lambda rows: Read.whole(np.full((len(rows), tiny.SIDE, tiny.SIDE, 3), 244, np.uint8))
+    )
     blank = with_column(blank, key=[f"blank-{row}" for row in range(len(blank))])
     assert classify(fit(blank, tiny.recipe()).model, blank).probabilities == pytest.approx(1 / 3, abs=0.05)

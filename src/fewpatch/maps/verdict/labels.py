@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
@@ -9,15 +10,14 @@ import pandas as pd
 
 from fewpatch.console import counted, listed
 from fewpatch.errors import InputError
-from fewpatch.maps.cohort import trained_on
-from fewpatch.maps.scan_files import Scan
-from fewpatch.model.leakage_record import LeakageRecord
-from fewpatch.patches import identity
-from fewpatch.patches.identity import fold_name
+from fewpatch.maps.cohort import CohortRecord, find_training_ties
+from fewpatch.maps.scan_files import Scan, ScanSettings
+from fewpatch.model.leakage_record import IDS_UNCHECKED, LeakageRecord
+from fewpatch.patches.identity import SlideIndex, fold_name, spell_file_name
+from fewpatch.patches.labels import unify_spelling
+from fewpatch.patches.patchset import Mask
 from fewpatch.patches.problems import Problems
 from fewpatch.patches.tables import read_table
-
-MIN_PATIENTS = 3  # of each class, so that every fold still learns from two
 
 _LESION_WORD = re.compile(r"tumou?r|cancer|carcinoma|malignant|metastas[ie]s|lesion")
 _NEGATION = re.compile(r"\b(no|non|not)\b|\bnon(?=tumo|cancer|malig|lesion)|\bfree\b")
@@ -27,8 +27,9 @@ def choose_lesion(classes: Sequence[str], lesion: str | None, heatmaps: Path) ->
     """The class given, or else the only one that speaks of a lesion, if its name says that and nothing more."""
     choices = f"The patch model's classes are {', '.join(map(repr, classes))}."
     if lesion is not None:
-        if found := [name for name in classes if fold_name(name) == fold_name(lesion)]:
-            return found[0]
+        for name in classes:
+            if fold_name(name) == fold_name(lesion):
+                return name
         raise InputError(f"{heatmaps}: there is no class {lesion!r}. {choices} Give one of them as --lesion.")
     words = {name: re.sub(r"[\W\d_]+", " ", fold_name(name)).strip() for name in classes}
     found = [name for name, text in words.items() if _LESION_WORD.search(text) and not _NEGATION.search(text)]
@@ -37,76 +38,85 @@ def choose_lesion(classes: Sequence[str], lesion: str | None, heatmaps: Path) ->
     raise InputError(f"{heatmaps}: say with --lesion which class the verdict should rest on. {choices}")
 
 
-def labelled_slides(
-    sheet: Path, heatmaps: Path, scans: Mapping[str, Scan], problems: Problems
+def read_slide_labels(
+    path: Path, heatmaps: Path, scans: Mapping[str, Scan], problems: Problems
 ) -> tuple[pd.DataFrame, tuple[str, ...]]:
     """`slide` (a folder's name), `label` and `patient` of the held-out slides, and the names of those that are not."""
-    table = read_table(sheet, ["slide", "label"], ["patient"])
-    table = table.assign(
-        folder=_folders(sheet, table["slide"], scans), label=identity.unify_spelling(table["label"], problems)
-    )
-    if (table["folder"] == "").all():
+    table = read_table(path, ["slide", "label"], ["patient"])
+    folders = _find_folders(path, table["slide"], heatmaps, scans)
+    table = table.assign(label=unify_spelling(table["label"], problems))
+    lost, table = table[folders == ""], table.assign(slide=folders)[folders != ""]
+    if table.empty:
         raise InputError(
-            f"{sheet}: it names none of the slides in {heatmaps}, which are {listed(scans)}. Use those names."
+            f"{path}: it names none of the slides in {heatmaps}, which are {listed(scans)}. Use those names."
         )
-    if len(lost := table[table["folder"] == ""]):
+    if len(lost):
         problems.warn(f"left out {counted(len(lost), 'slide')} with no finished heatmap: {listed(lost['slide'])}.")
-    table = table[table["folder"] != ""]
-    found = [scans[name].slide for name in table["folder"]]
-    table = table.assign(
-        slide=table["folder"],
-        key=[slide.key for slide in found],
-        patient=[given or slide.patient for given, slide in zip(table["patient"], found, strict=True)],
-        seen=[slide.trained_on != "" for slide in found],
-    )
-    table["patient"] = identity.unify_spelling(table["patient"], problems)
-
-    # The sheet may be the first to say whose slides these are, so what `predict` recorded is not enough.
-    known = [scan.slide.patient for scan in scans.values() if scan.slide.trained_on]
-    for marks in filter(Path.exists, {heatmaps / scans[name].method.marks_file for name in table["slide"]}):
-        seen = LeakageRecord(np.load(marks, allow_pickle=False))
-        table["seen"] |= (
-            trained_on(seen, list(table["key"]), [slide.id for slide in found], list(table["patient"])) != ""
-        )
-        # Training slides are seldom scanned, so only their names can show whose they are.
-        paths = [PureWindowsPath(cell) for cell in lost["slide"]]
-        for ids in list(lost["slide"]), [path.name for path in paths], [path.stem for path in paths]:
-            known += list(lost["patient"][trained_on(seen, [""] * len(ids), ids, [""] * len(ids)) != ""])
-    known += list(table["patient"][table["seen"]])
-    table["seen"] |= table["patient"].map(fold_name).isin({fold_name(" ".join(name.split())) for name in known} - {""})
-    if len(leaked := table["slide"][table["seen"]].unique()):
+    scanned = [scans[name].slide for name in table["slide"]]
+    patients = table["patient"].where(table["patient"] != "", [slide.patient for slide in scanned])
+    table = table.assign(key=[slide.key for slide in scanned], patient=unify_spelling(patients, problems))
+    leakage = _find_leakage_record(heatmaps, scans[table["slide"].iloc[0]].method)
+    if leakage.ids_missing:
+        problems.warn(IDS_UNCHECKED)
+    leaked = _find_leaked(table, lost, scans, leakage)
+    left_out = tuple(table["slide"][leaked].unique())
+    if left_out:
         problems.warn(
-            f"left out {counted(len(leaked), 'slide')} that the patch model trained on, or of the same patients, "
-            f"since their heatmaps look better than a new slide's will: {listed(leaked)}."
+            f"left out {counted(len(left_out), 'slide')} that the patch model trained on, or of the same patients, "
+            f"since their heatmaps look better than a new slide's will: {listed(left_out)}."
         )
-    table = table[~table["seen"] & (table["label"] != "")]
-
+    table = table[~leaked & (table["label"] != "")]
     for column in ("label", "patient"):
         stated = table[table[column] != ""].drop_duplicates(["key", column])
-        if len(torn := stated[stated["key"].duplicated()]):
-            raise InputError(
-                f"{sheet}, line {torn.index[0]}: {torn['slide'].iloc[0]}, or a copy of it, already has another "
-                f"{column}. Keep one."
-            )
+        for line, slide in stated["slide"][stated["key"].duplicated()].items():
+            raise InputError(f"{path}, line {line}: {slide}, or a copy of it, already has another {column}. Keep one.")
     table = table.sort_values("patient", ascending=False, kind="stable").drop_duplicates("key").sort_values("slide")
-    if 0 < (unknown := int((table["patient"] == "").sum())) < len(table):
+    unknown = int((table["patient"] == "").sum())
+    if 0 < unknown < len(table):
         problems.warn(f"no patient is given for {counted(unknown, 'slide')}, so each counts as a patient of its own.")
-    return table[["slide", "label", "patient"]].reset_index(drop=True), tuple(leaked)
+    return table[["slide", "label", "patient"]].reset_index(drop=True), left_out
 
 
-def _folders(sheet: Path, cells: pd.Series, scans: Mapping[str, Scan]) -> list[str]:
-    """The folder that each cell means, by its own name, else by the slide's id or file name; "" where there is none."""
-    meanings: dict[str, set[str]] = {}
-    for name, scan in scans.items():
-        for alias in scan.slide.id, scan.slide.file:
-            meanings.setdefault(fold_name(alias), set()).add(name)
-    meanings |= {fold_name(name): {name} for name in scans}
-    folders = []
-    for line, cell in cells.items():
-        path = PureWindowsPath(cell)
-        spellings = cell, "_".join(path.parts), path.name
-        meant = next((meanings[key] for key in map(fold_name, spellings) if key in meanings), {""})
+def _find_leakage_record(heatmaps: Path, settings: ScanSettings) -> LeakageRecord:
+    """That of the model which made the heatmaps, if the model is still where `predict` found it."""
+    from fewpatch.model.model import load_model  # torch is slow to load, and `verdict predict` does not need it
+
+    if (heatmaps / settings.digests_file).exists():
+        return LeakageRecord(np.load(heatmaps / settings.digests_file, allow_pickle=False), mixed=True)
+    with suppress(KeyError, InputError):
+        model = load_model(heatmaps / CohortRecord.read(heatmaps).models[settings.model])
+        if model.key() == settings.model:
+            return model.leakage
+    return LeakageRecord(ids_missing=True)
+
+
+def _find_leaked(
+    table: pd.DataFrame, unscanned: pd.DataFrame, scans: Mapping[str, Scan], leakage: LeakageRecord
+) -> Mask:
+    """The rows of training slides and their patients. The table may be the first to say whose slides these are."""
+    scanned = [scans[name].slide for name in table["slide"]]
+    ties = find_training_ties(leakage, list(table["key"]), [slide.id for slide in scanned], list(table["patient"]))
+    leaked = np.array([bool(tie or slide.trained_on) for tie, slide in zip(ties, scanned, strict=True)])
+    patients = [*table["patient"][leaked], *(scan.slide.patient for scan in scans.values() if scan.slide.trained_on)]
+    # Training slides are seldom scanned, so only their names can show whose they are.
+    for name, patient in zip(unscanned["slide"], unscanned["patient"], strict=True):
+        if any(find_training_ties(leakage, "", [name, *spell_file_name(PureWindowsPath(name).name)], "")):
+            patients.append(patient)
+    known = {fold_name(" ".join(patient.split())) for patient in patients} - {""}
+    return np.asarray(leaked | table["patient"].map(fold_name).isin(known))
+
+
+def _find_folders(path: Path, names: pd.Series, heatmaps: Path, scans: Mapping[str, Scan]) -> pd.Series:
+    """The folder that each name means: its own name, else the slide's id or file; "" where there is none."""
+    folders, sources = list(scans), CohortRecord.read(heatmaps).sources
+    exact = {fold_name(folder): folder for folder in folders}
+    files = [sources.get(folder, scan.slide.file) for folder, scan in scans.items()]
+    index = SlideIndex([[scan.slide.id] for scan in scans.values()], files)
+    found = []
+    for line, name in names.items():
+        own = exact.get(fold_name("_".join(PureWindowsPath(name).parts)))
+        meant = [own] if own else sorted(folders[slide] for slide in index.find(name).slides)
         if len(meant) > 1:
-            raise InputError(f"{sheet}, line {line}: {cell!r} could be {listed(sorted(meant))}. Give one of those.")
-        folders.append(min(meant))
-    return folders
+            raise InputError(f"{path}, line {line}: {name!r} could be {listed(meant)}. Give one of those.")
+        found.append(meant[0] if meant else "")
+    return pd.Series(found, names.index, dtype=str)

@@ -1,4 +1,4 @@
-"""Lesions: the connected cells where one class is likely, and their morphology in millimetres."""
+"""Lesions: the connected tiles where one class is likely, and their morphology in millimetres."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,8 @@ import numpy as np
 import numpy.typing as npt
 import pandas as pd
 import shapely
+from scipy.spatial.distance import pdist
+from skimage import measure
 
 from fewpatch.maps.heatmap import Heatmap
 from fewpatch.slides.tiling import Ints
@@ -43,55 +45,45 @@ class Lesions:
 
 
 def find_lesions(heatmap: Heatmap, lesion: str, threshold: float) -> Lesions:
-    """Join the cells where `lesion` has at least `threshold`, by sides or corners.
+    """Join the tiles where `lesion` has at least `threshold`, by sides or corners.
 
     Unfamiliar tiles count: leaving them out would let a strange tumour pass as a clean slide. Each lesion states its
     `unfamiliar_share` instead.
     """
-    from scipy import ndimage
-    from scipy.spatial.distance import pdist
-
     probability = heatmap.probabilities[:, heatmap.classes.index(lesion)].astype(np.float64)
     inside = probability >= threshold
-    labels, count = ndimage.label(heatmap.layer(inside, False), np.ones((3, 3)))
-    found = labels[heatmap.rows[inside], heatmap.columns[inside]] - 1
-    largest_first = np.lexsort((-np.bincount(found, probability[inside]), -np.bincount(found)))
-    members = np.argsort(largest_first)[found]
-    numbers = np.full(len(heatmap), -1)
-    numbers[inside] = members
-    cells = np.bincount(members, minlength=count)
-
-    def mean(values: npt.NDArray[np.generic]) -> npt.NDArray[np.float64]:
-        return np.bincount(members, values.astype(np.float64), count) / cells
-
-    column, row = heatmap.columns[inside], heatmap.rows[inside]
-    x, y = mean(column), mean(row)
-    dx, dy = column - x[members], row - y[members]
-    xx, yy, xy = mean(dx * dx) + 1 / 12, mean(dy * dy) + 1 / 12, mean(dx * dy)  # a cell's own variance is 1/12
-    spread = np.hypot(xx - yy, 2 * xy)  # the difference of the two principal variances
+    labels = measure.label(heatmap.layer(inside, False), connectivity=2)
+    values = heatmap.layer(np.column_stack([probability, heatmap.unfamiliar]), 0)
+    wanted = "label", "area", "centroid", "inertia_tensor_eigvals", "intensity_mean"
+    regions = pd.DataFrame(measure.regionprops_table(labels, values, wanted))
+    regions = regions.sort_values(["area", "intensity_mean-0"], ascending=False, kind="stable", ignore_index=True)
+    numbers = pd.Index(regions["label"]).get_indexer(labels[heatmap.rows, heatmap.columns])
+    # scikit-image takes a tile for a point, where a square has a variance of 1/12 and corners of its own.
+    major, minor = (regions[f"inertia_tensor_eigvals-{axis}"] + 1 / 12 for axis in (0, 1))
     shapes = heatmap.outlines(numbers)
     hulls = shapely.convex_hull(shapes)
     diameters = np.array([pdist(shapely.get_coordinates(hull)).max() for hull in hulls])
+    centres = np.rint(heatmap.origin + (regions[["centroid-1", "centroid-0"]].to_numpy() + 0.5) * heatmap.grid.stride)
     table = pd.DataFrame(
         {
-            "lesion": np.arange(1, count + 1),
-            "area_mm2": cells * heatmap.tile_mm2,
+            "lesion": regions.index + 1,
+            "area_mm2": regions["area"] * heatmap.tile_mm2,
             "diameter_mm": diameters * heatmap.grid.mpp / 1000,
             "solidity": shapely.area(shapes) / shapely.area(hulls),
-            "eccentricity": np.sqrt(2 * spread / (xx + yy + spread)),
-            "mean_probability": mean(probability[inside]),
-            "unfamiliar_share": mean(heatmap.unfamiliar[inside]),
-            "centre_x": np.rint(heatmap.origin[0] + (x + 0.5) * heatmap.grid.stride).astype(np.int64),
-            "centre_y": np.rint(heatmap.origin[1] + (y + 0.5) * heatmap.grid.stride).astype(np.int64),
+            "eccentricity": np.sqrt(1 - minor / major),
+            "mean_probability": regions["intensity_mean-0"],
+            "unfamiliar_share": regions["intensity_mean-1"],
+            "centre_x": centres[:, 0].astype(np.int64),
+            "centre_y": centres[:, 1].astype(np.int64),
         }
     )
-    values = {
-        "lesion_count": count,
+    features = {
+        "lesion_count": len(table),
         "lesion_area_mm2": inside.sum() * heatmap.tile_mm2,
         "confident_area_mm2": (probability >= max(CONFIDENT, threshold)).sum() * heatmap.tile_mm2,
         "lesion_share": inside.mean(),
         "max_probability": probability.max(),
         "mean_probability": probability.mean(),
-        **{f"largest_{name}": table[name].iloc[0] if count else 0 for name in table},
+        **{f"largest_{name}": table[name].iloc[0] if len(table) else 0 for name in table},
     }
-    return Lesions(numbers, table, shapes, {name: float(values[name]) for name in FEATURES})
+    return Lesions(numbers, table, shapes, {name: float(features[name]) for name in FEATURES})

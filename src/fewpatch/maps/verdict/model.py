@@ -1,26 +1,31 @@
 """VerdictModel: logistic regression on lesion morphology, its cross-validation, and the JSON file that holds it."""
 
-import json
-import math
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
-import numpy.typing as npt
+import pandas as pd
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from scipy.special import softmax
+from sklearn import metrics
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import StandardScaler
 
+from fewpatch.console import listed
 from fewpatch.errors import InputError
+from fewpatch.evaluation.intervals import Floats, wilson
+from fewpatch.evaluation.metrics import measure_accuracy
 from fewpatch.maps.verdict.lesions import FEATURES
-from fewpatch.settings import Settings, validated
+from fewpatch.patches.splits import split_groups
+from fewpatch.settings import Settings, validate_settings
 from fewpatch.slides.tiling import Ints
+from fewpatch.storage.files import read_record
+from fewpatch.storage.formats import FileFormat
 
-Floats = npt.NDArray[np.float64]
-
-FORMAT_VERSION = 1
+VERDICT_FORMAT = FileFormat("verdict", 2)
+MIN_PATIENTS = 3  # of each class, so that every fold still learns from two
 FOLDS = 5
 MAX_FILE_BYTES = 1 << 26
-
-_Z_95 = 1.96
 
 
 class Linear(Settings):
@@ -35,9 +40,7 @@ class Linear(Settings):
     def probabilities(self, features: Floats) -> Floats:
         """(slides, features) to (slides, classes)."""
         logits = (np.log1p(features / self.unit) - self.mean) / self.scale @ np.transpose(self.weights) + self.bias
-        odds: Floats = np.exp(logits - logits.max(1, keepdims=True))
-        odds /= odds.sum(1, keepdims=True)
-        return odds
+        return np.asarray(softmax(logits, axis=1))
 
 
 class VerdictEstimate(Settings):
@@ -55,9 +58,10 @@ class VerdictEstimate(Settings):
     def __str__(self) -> str:
         low, high = self.interval
         by_patient = self.grouped_by == "patient"
+        whose = f" of {self.groups:,} patients" if by_patient else ""
         return (
             f"Estimated accuracy: {self.accuracy:.1%} (95% interval {low:.0%} to {high:.0%}; balanced "
-            f"{self.balanced_accuracy:.1%}) on {self.slides:,} slides{f' of {self.groups:,} patients' * by_patient}, "
+            f"{self.balanced_accuracy:.1%}) on {self.slides:,} slides{whose}, "
             f"cross-validated by {self.grouped_by} in {self.folds} folds."
             + ("" if by_patient else " No patients were given: this is optimistic if any has several slides.")
         )
@@ -67,12 +71,13 @@ class VerdictModel(Settings):
     """It names no slide, patient or path: `patch_model` and `slide_keys` are digests of content."""
 
     format: Literal["fewpatch verdict"] = "fewpatch verdict"
-    version: int = FORMAT_VERSION
+    version: int = VERDICT_FORMAT.version
     classes: tuple[str, ...] = Field(min_length=2)
     lesion: str
     threshold: float = Field(gt=0, lt=1)
     patch_model: str
     stride_px: PositiveInt
+    tissue: str | None = None  # version 1 did not record it
     features: tuple[str, ...] = FEATURES
     linear: Linear
     estimate: VerdictEstimate
@@ -88,31 +93,58 @@ class VerdictModel(Settings):
         return self
 
 
-def read_values(path: Path) -> dict[str, Any] | None:
-    """What a verdict model's file holds, or None if the file is not one."""
-    try:
-        values = json.loads(path.read_bytes()) if path.stat().st_size <= MAX_FILE_BYTES else None
-    except (OSError, ValueError, RecursionError):
-        return None
-    return values if isinstance(values, dict) and values.get("format") == "fewpatch verdict" else None
-
-
 def load_verdict_model(path: Path) -> VerdictModel:
-    if (values := read_values(path)) is None:
+    """Open the file that `verdict train` wrote."""
+    if not is_verdict_model(path):
         cause = "not a verdict model, or cut short" if path.exists() else "no such file"
         raise InputError(f"{path}: {cause}. Give the file that `fewpatch verdict train` wrote.")
-    if isinstance(version := values.get("version"), int) and version > FORMAT_VERSION:
+    values = read_record(path)
+    VERDICT_FORMAT.require_readable(path, values.get("version"))
+    return validate_settings(VerdictModel, values, path)
+
+
+def is_verdict_model(path: Path) -> bool:
+    """Whether the file says that it is one."""
+    small = path.is_file() and path.stat().st_size <= MAX_FILE_BYTES
+    return small and read_record(path).get("format") == "fewpatch verdict"
+
+
+def group_slides(slides: pd.DataFrame, origin: Path) -> tuple[Ints, int]:
+    """Each slide's patient as a number, and the folds that those allow. A slide with no patient is one of its own."""
+    groups = pd.factorize(slides["patient"].where(slides["patient"] != "", "/" + slides["slide"]), sort=True)[0]
+    patients = pd.Series(groups).groupby(slides["label"]).nunique()
+    if len(patients) < 2 or patients.min() < MIN_PATIENTS:
         raise InputError(
-            f"{path}: verdict format {version} is newer than this fewpatch reads ({FORMAT_VERSION}). Upgrade fewpatch."
+            f"{origin}: a verdict needs two or more labels, each on held-out slides of at least {MIN_PATIENTS} "
+            f"patients, but has {listed(f'{count} {label!r}' for label, count in patients.items()) or 'none'}. "
+            "Scan and label more slides that the patch model did not train on."
         )
-    return validated(VerdictModel, values, path)
+    return groups, min(FOLDS, int(patients.min()))
+
+
+def cross_validate_slides(
+    features: Floats, targets: Ints, groups: Ints, folds: int, step_mm: float, by_patient: bool, seed: int
+) -> tuple[Ints, VerdictEstimate]:
+    """Each slide's class by a model that saw no slide of its group, and the accuracy of those."""
+    calls, group_count = np.empty_like(targets), int(groups.max()) + 1
+    for train, test in split_groups(targets, groups, folds, seed):
+        linear = fit_linear(features[train], targets[train], step_mm)
+        calls[test] = np.unique(targets[train])[linear.probabilities(features[test]).argmax(1)]
+    accuracy, balanced_accuracy = measure_accuracy(calls, targets)
+    return calls, VerdictEstimate(
+        slides=len(targets),
+        groups=group_count,
+        grouped_by="patient" if by_patient else "slide",
+        folds=folds,
+        accuracy=accuracy,
+        interval=wilson(accuracy, group_count),  # one patient's slides are one trial, not several
+        balanced_accuracy=balanced_accuracy,
+        confusion=metrics.confusion_matrix(targets, calls).tolist(),
+    )
 
 
 def fit_linear(features: Floats, targets: Ints, step_mm: float) -> Linear:
-    """Every class weighs the same. Sizes span decades, so they count by their logarithm from about one cell up."""
-    from sklearn.linear_model import LogisticRegression
-    from sklearn.preprocessing import StandardScaler
-
+    """Every class weighs the same. Sizes span decades, so they count by their logarithm from about one tile up."""
     units = {"mm2": step_mm**2, "mm": step_mm, "share": 1e-3}
     unit = [units.get(name.rpartition("_")[2], 1.0) for name in FEATURES]
     scaler = StandardScaler()
@@ -128,22 +160,3 @@ def fit_linear(features: Floats, targets: Ints, step_mm: float) -> Linear:
         weights=weights.tolist(),
         bias=bias.tolist(),
     )
-
-
-def held_out_calls(features: Floats, targets: Ints, groups: Ints, step_mm: float, folds: int, seed: int) -> Ints:
-    """Each slide's call by a model that saw no slide of its group."""
-    from sklearn.model_selection import StratifiedGroupKFold
-
-    calls = np.empty_like(targets)
-    for train, test in StratifiedGroupKFold(folds, shuffle=True, random_state=seed).split(features, targets, groups):
-        known = np.unique(targets[train])
-        linear = fit_linear(features[train], targets[train], step_mm)
-        calls[test] = known[linear.probabilities(features[test]).argmax(1)]
-    return calls
-
-
-def wilson_interval(share: float, trials: int) -> tuple[float, float]:
-    """A 95% interval. Unlike a bootstrap's, it keeps a width when a small cohort is called without a mistake."""
-    pull = _Z_95**2 / trials
-    centre, half = share + pull / 2, math.sqrt(pull * share * (1 - share) + pull**2 / 4)
-    return max((centre - half) / (1 + pull), 0.0), min((centre + half) / (1 + pull), 1.0)

@@ -11,7 +11,7 @@ from fewpatch.maps import scan_files
 from fewpatch.maps.heatmap import OFF_TISSUE
 from fewpatch.maps.picture import area_text, sample_tile_values, tint
 from fewpatch.maps.scan_files import Scan
-from fewpatch.maps.scan_report import MAX_PICTURED, small
+from fewpatch.maps.scan_report import MAX_PICTURED, shrink_picture
 from fewpatch.maps.verdict.lesions import Lesions, find_lesions
 from fewpatch.maps.verdict.model import VerdictModel
 from fewpatch.reports import write_report
@@ -48,16 +48,24 @@ def write_verdict_report(
     table: pd.DataFrame,
     failures: Sequence[str],
 ) -> None:
+    """Write the report, which pictures the least certain slides first."""
     pictured = []
-    doubtful_first = table.sort_values(["unlike_training", "probability"], ascending=[False, True])
-    for row in doubtful_first.head(MAX_PICTURED).to_dict("records"):
+    unsure_first = table.sort_values(["unlike_training", "probability"], ascending=[False, True])
+    for row in unsure_first.head(MAX_PICTURED).to_dict("records"):
         folder, scan = heatmaps / row["slide"], scans[row["slide"]]
         heatmap = scan_files.read_heatmap(folder, scan)
         lesions = find_lesions(heatmap, model.lesion, model.threshold)
         with Image.open(folder / scan_files.THUMBNAIL) as tissue:
             calls = sample_tile_values(heatmap, np.clip(lesions.numbers, OFF_TISSUE, 1), scan.bounds, tissue.size)
             marked = tint(tissue, calls, (_LARGEST, _OTHERS))
-            pictured.append((row, small(tissue), small(marked), lesions.table.head(LISTED_LESIONS).to_dict("records")))
+            pictured.append(
+                (
+                    row,
+                    shrink_picture(tissue),
+                    shrink_picture(marked),
+                    lesions.table.head(LISTED_LESIONS).to_dict("records"),
+                )
+            )
     write_report(
         path,
         "verdicts.html",

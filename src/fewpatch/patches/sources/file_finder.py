@@ -6,7 +6,7 @@ from pathlib import Path, PureWindowsPath
 
 from fewpatch.console import listed
 from fewpatch.errors import InputError
-from fewpatch.patches.identity import fold_name
+from fewpatch.patches.identity import fold_name, spell_file_name
 from fewpatch.slides.readers.formats import SCANNER_SUFFIXES, is_slide
 from fewpatch.slides.readers.images import IMAGE_SUFFIXES
 
@@ -21,13 +21,13 @@ def _is_source(path: Path) -> bool:
 class FileFinder:
     """Finds the file that a sheet's cell means, as Windows or macOS would, and with or without its extension."""
 
-    def __init__(self, sheet: Path) -> None:
-        self.home = sheet.parent
+    def __init__(self, table_path: Path) -> None:
+        self.home = table_path.parent
         self.moved: list[str] = []
-        self._sheet = sheet
+        self._table_path = table_path
         self._entries = cache(self._list)
         # Kaggle keeps the images of train_labels.csv in train/.
-        stem = fold_name(sheet.stem)
+        stem = fold_name(table_path.stem)
         alike = (stem, stem.removesuffix("labels").rstrip(" _-"), f"{stem}_images", "images")
         self._roots = [
             str(self.home),
@@ -38,13 +38,14 @@ class FileFinder:
         """The absolute path, or "" if there is none."""
         if not name or "\0" in name:
             return ""
-        if _is_source(exact := self.home / name):
-            return absolute_path(exact)
+        if _is_source(self.home / name):
+            return absolute_path(self.home / name)
         parts = [part for part in name.split("/") if part not in ("", ".")]
         if not PureWindowsPath(name).root:
             return self._search(name, parts)
         for start in range(len(parts)):  # the sheet was written on another machine, or moved with its files
-            if found := self._search(name, parts[start:]):
+            found = self._search(name, parts[start:])
+            if found:
                 self.moved.append(found)
                 return found
         return ""
@@ -56,7 +57,7 @@ class FileFinder:
                 paths = [path for folder in paths for path in self._entries(folder).get(fold_name(part), ())]
             paths = [path for path in paths if _is_source(Path(path))]
             if len(paths) > 1:
-                raise InputError(f"{self._sheet}: {name!r} could be {listed(paths)}. Give the exact file name.")
+                raise InputError(f"{self._table_path}: {name!r} could be {listed(paths)}. Give the exact file name.")
             if paths:
                 return paths[0]
         return ""
@@ -70,8 +71,8 @@ class FileFinder:
         except OSError:
             return entries
         for path in paths:
-            for name in (path.name, path.stem) if path.suffix.lower() in DATA_SUFFIXES else (path.name,):
-                entries.setdefault(fold_name(name), []).append(str(path))
+            for name in spell_file_name(path.name):
+                entries.setdefault(name, []).append(str(path))
         return entries
 
 
@@ -79,5 +80,5 @@ DATA_SUFFIXES = IMAGE_SUFFIXES | SCANNER_SUFFIXES
 
 
 def absolute_path(path: Path | str) -> str:
-    # Links are not resolved: a slide's annotations lie beside the link that the user made.
+    """Links are not resolved: a slide's annotations lie beside the link that the user made."""
     return os.path.abspath(path)  # noqa: PTH100

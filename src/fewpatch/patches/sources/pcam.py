@@ -11,7 +11,7 @@ import pandas as pd
 
 from fewpatch.console import listed
 from fewpatch.errors import InputError
-from fewpatch.patches.patchset import PatchSet, Pixels, Rows
+from fewpatch.patches.patchset import PatchSet, Read, Rows
 from fewpatch.patches.problems import Problems
 from fewpatch.patches.tables import read_table
 
@@ -36,7 +36,7 @@ def find_pcam(data: Path) -> Path | None:
 
 def pcam_patches(path: Path, problems: Problems) -> PatchSet:
     """One split, with no keys yet: its pixels have not been read."""
-    with _dataset(path, "x") as pixels:
+    with _open_array(path, "x") as pixels:
         shape, dtype = pixels.shape, pixels.dtype
     if len(shape) != 4 or shape[1] != shape[2] or shape[3] != 3 or dtype != np.uint8 or not all(shape):
         raise InputError(
@@ -45,31 +45,33 @@ def pcam_patches(path: Path, problems: Problems) -> PatchSet:
     stem, count = path.stem.removesuffix("_x"), shape[0]
     table = pd.DataFrame({"id": [f"{path.name}#{index}" for index in range(count)]})
     table = table.assign(label="", slide="", patient="", region="", source=str(path.absolute()), key="", slide_key="")
-    if (labels := path.with_name(f"{stem}_y{path.suffix}")).exists():
-        with _dataset(labels, "y") as y:
+    labels, meta = path.with_name(f"{stem}_y{path.suffix}"), path.with_name(f"{stem}_meta.csv")
+    if labels.exists():
+        with _open_array(labels, "y") as y:
             targets = y[()].ravel() if y.size == count else None
         if targets is None or not np.isin(targets, (0, 1)).all():
             raise InputError(f"{labels}: y is not {count:,} labels of 0 or 1. Use the file of the same split.")
         table["label"] = np.array(PCAM_CLASSES)[targets.astype(np.int64)]
     else:
         problems.warn(f"{labels.name} is not beside it, so nothing is labelled.")
-    if (meta := path.with_name(f"{stem}_meta.csv")).exists():
+    if meta.exists():
         slides = read_table(meta, ["wsi"])["wsi"]
         if len(slides) != count:
             raise InputError(f"{meta}: {len(slides):,} rows for {count:,} patches. Use the file of the same split.")
         table["slide"] = slides.to_numpy()
     else:
         problems.warn(f"{meta.name} is not beside it, so slides are unknown and splits cannot keep them apart.")
-    return PatchSet(table.assign(x=-1, y=-1, extent=-1), (), shape[1], PCAM_MPP, _Hdf5(path.absolute()))
+    return PatchSet(table.assign(x=-1, y=-1, extent=-1), (), shape[1], PCAM_MPP, _Hdf5Reader(path.absolute()))
 
 
 @contextmanager
-def _dataset(path: Path, name: str) -> Iterator[Any]:
+def _open_array(path: Path, name: str) -> Iterator[Any]:
     import h5py
 
     try:
         with h5py.File(path, "r") as file:
-            if not isinstance(dataset := file.get(name), h5py.Dataset):
+            dataset = file.get(name)
+            if not isinstance(dataset, h5py.Dataset):
                 raise InputError(f"{path}: it holds no array named {name}. DATA should be PCam's _x.h5 file.")
             yield dataset
     except OSError as error:
@@ -77,15 +79,15 @@ def _dataset(path: Path, name: str) -> Iterator[Any]:
 
 
 @dataclass(frozen=True)
-class _Hdf5:
+class _Hdf5Reader:
     path: Path
 
-    def __call__(self, rows: Rows) -> Pixels:
+    def __call__(self, rows: Rows) -> Read:
         # h5py wants increasing indices, and reads slices far faster than lists.
         wanted, places = np.unique(rows, return_inverse=True)
         starts = np.flatnonzero(np.diff(wanted, prepend=-2) != 1).tolist()
-        with _dataset(self.path, "x") as pixels:
+        with _open_array(self.path, "x") as pixels:
             out = np.empty((len(wanted), *pixels.shape[1:]), np.uint8)
             for start, stop in zip(starts, [*starts[1:], len(wanted)], strict=False):
                 out[start:stop] = pixels[wanted[start] : wanted[start] + stop - start]
-        return out[places]
+        return Read.whole(out[places])

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fewpatch.errors import InputError
-from fewpatch.settings import Settings, read_toml, validated
+from fewpatch.settings import Settings, read_toml, validate_settings
 from fewpatch.studies.plan import Budget
 
 BUILT_IN = Path(__file__).with_name("published_tables")
@@ -31,4 +31,4 @@ def load_published(name: str) -> Published:
     names = sorted(path.stem for path in BUILT_IN.glob("*.toml"))
     if name not in names:
         raise InputError(f"`published` is {name!r} in the plan, and there is no such table. Use {', '.join(names)}.")
-    return validated(Published, read_toml(BUILT_IN / f"{name}.toml"), name)
+    return validate_settings(Published, read_toml(BUILT_IN / f"{name}.toml"), name)

@@ -1,4 +1,4 @@
-"""Feed: the batch for each training step. It depends only on the seed and the step, so a run can resume anywhere."""
+"""The batch for each training step. It depends only on the seed and the step, so a run can resume anywhere."""
 
 import math
 from collections.abc import Iterator
@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fewpatch.inference.runtime import prefetch
-from fewpatch.patches.patchset import PatchSet, Rows
+from fewpatch.patches.patchset import PatchSet, Rows, split_rows
+from fewpatch.threads import map_in_threads
 from fewpatch.training.finetune import augment, ranks
 from fewpatch.training.finetune.objectives import views_needed
 from fewpatch.training.recipe import Augmentation, Loop
@@ -21,6 +21,8 @@ READ_BYTES = 2**26
 
 
 class Batch(NamedTuple):
+    """One step's inputs. `views` is 2 for the Pi losses, and otherwise 1."""
+
     pixels: Tensor  # uint8 (views · batch, side, side, 3)
     parameters: Tensor  # float32 (views · batch, augment.PARAMETERS)
     targets: Tensor  # int64 (batch,)
@@ -51,7 +53,7 @@ class BatchSource:
         """The batches of these steps, on the device."""
         if self.resident is not None:
             return map(self._batch, range(first, stop))
-        return prefetch(self._batch, range(first, stop), torch.get_num_threads())
+        return map_in_threads(self._batch, range(first, stop), torch.get_num_threads())
 
     def rows(self, step: int) -> Rows:
         """The global batch. An epoch shows each patch once, and fills its last batch from its first."""
@@ -97,7 +99,6 @@ class BatchSource:
         if count * side * side * 3 > room:
             return None
         pixels = torch.empty((count, side, side, 3), dtype=torch.uint8, device=self.device)
-        step = max(1, READ_BYTES // (side * side * 3))
-        for start in range(0, count, step):
-            pixels[start : start + step] = torch.from_numpy(self.patches.read(np.arange(count)[start : start + step]))
+        for rows in split_rows(count, max(1, READ_BYTES // (side * side * 3))):
+            pixels[rows[0] : rows[-1] + 1] = torch.from_numpy(self.patches.read(rows))
         return pixels

@@ -1,16 +1,16 @@
 """The state of an unfinished run, from which it goes on exactly as if it had not been stopped."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-import safetensors.torch
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
-from fewpatch.model.model import checksum
-from fewpatch.storage.files import write_bytes
+from fewpatch.model.model import to_arrays
+from fewpatch.storage.formats import DamagedFile, FileFormat
 
+CHECKPOINT_FORMAT = FileFormat("checkpoint", 1)
 State = dict[str, dict[str, Tensor]]
 
 
@@ -22,26 +22,16 @@ class Checkpoint:
     key: str
 
     def save(self, state: State) -> None:
-        flat = {
-            f"{part}/{name}": tensor.detach().cpu().contiguous()
-            for part, tensors in state.items()
-            for name, tensor in tensors.items()
-        }
-        write_bytes(self.path, safetensors.torch.save({**flat, self._seal(flat): torch.zeros(0)}))
+        flat = {f"{part}/{name}": tensor for part, tensors in state.items() for name, tensor in tensors.items()}
+        CHECKPOINT_FORMAT.write(self.path, {"key": self.key}, to_arrays(flat))
 
     def load(self) -> State | None:
         try:
-            found = safetensors.torch.load(self.path.read_bytes())
-        except (OSError, SafetensorError):
+            header, arrays = CHECKPOINT_FORMAT.read(self.path)
+        except DamagedFile:
             return None
-        flat = {name: tensor for name, tensor in found.items() if "/" in name}
-        if self._seal(flat) not in found:
-            return None
-        state: State = {}
-        for name, tensor in flat.items():
-            part, _, name = name.partition("/")
-            state.setdefault(part, {})[name] = tensor
-        return state
-
-    def _seal(self, flat: dict[str, Tensor]) -> str:
-        return self.key + checksum(flat)
+        state: State = defaultdict(dict)
+        for full_name, array in arrays.items():
+            part, _, name = full_name.partition("/")
+            state[part][name] = torch.tensor(array)
+        return state if header["key"] == self.key else None

@@ -3,21 +3,25 @@
 import math
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fewpatch import __version__
 from fewpatch.console import log, progress
 from fewpatch.errors import FewpatchError
 from fewpatch.inference.devices import memory_remedy
-from fewpatch.model.model import Model
+from fewpatch.model.model import to_arrays
 from fewpatch.model.pixels import to_unit
 from fewpatch.patches.patchset import PatchSet
+from fewpatch.storage.files import digest
+from fewpatch.storage.formats import digest_arrays
 from fewpatch.training.finetune import ranks
 from fewpatch.training.finetune.batches import BatchSource
 from fewpatch.training.finetune.checkpoint import Checkpoint, State
-from fewpatch.training.finetune.step import Step
+from fewpatch.training.finetune.step import Network, Step
 from fewpatch.training.recipe import Augmentation, Loop
 
 CHECK_EVERY_STEPS = 10
@@ -27,6 +31,8 @@ WARM_UP_SHARE = 0.1
 
 @dataclass(frozen=True)
 class TrainingLog:
+    """How a run of the loop went."""
+
     steps: int
     loss: float  # the mean over the last few steps
 
@@ -46,50 +52,54 @@ def learning_rate(loop: Loop, step: int, steps: int, steps_per_epoch: int) -> fl
 
 
 def optimise(
-    model: Model,
+    network: Network,
     patches: PatchSet,
     loop: Loop,
     settings: Augmentation,
     seed: int,
     device: torch.device,
     validation: PatchSet | None = None,
-    checkpoint: Checkpoint | None = None,
+    checkpoint_path: Path | None = None,
 ) -> TrainingLog:
-    """Train `model` in place on crops of its own size, and leave it on the CPU.
+    """Train `network` in place on crops of its own size, and leave it on the CPU.
 
     With `loop.keep_best_epoch` and `validation`, it ends with the weights of the epoch most accurate on those.
     """
+    weights = digest_arrays(to_arrays(network.state_dict()))
+    described = [part.model_dump() for part in (network.encoder.info, network.head.info, loop, settings)]
+    inputs = patches.key, validation and validation.key, weights, described, network.size_px, seed, ranks.world()
+    checkpoint = Checkpoint(checkpoint_path, digest(inputs, __version__)) if checkpoint_path else None
     with memory_remedy(f"Lower the batch with --set loop.batch={max(2, loop.batch // 2)}"):
-        feed = BatchSource(patches, model.size_px, loop, settings, seed, device)
+        source = BatchSource(patches, network.size_px, loop, settings, seed, device)
         steps = loop.steps_for(len(patches))
-        step = Step(model.train(), loop, feed.settings, device, steps * feed.batch * feed.views)
-        first, best, best_correct = _resume(model, step, checkpoint)
-        epoch_steps = max(feed.steps_per_epoch, math.ceil(steps / loop.epochs))
+        step = Step(network.train(), loop, source.settings, device, steps * source.batch * source.views)
+        first, best, best_correct = _resume(network, step, checkpoint)
+        epoch_steps = max(source.steps_per_epoch, math.ceil(steps / loop.epochs))
         loss, checked, saved_at = math.nan, first, time.monotonic()
-        dropout_generator = _generator(device)
+        dropout_generator = _find_generator(device)
         with progress("Training", steps, first) as advance:
-            for done, batch in enumerate(feed.batches(first, steps), first + 1):
+            for done, batch in enumerate(source.batches(first, steps), first + 1):
                 dropout_generator.manual_seed(hash((seed, done, ranks.rank())))
-                step(batch, learning_rate(loop, done - 1, steps, feed.steps_per_epoch))
+                step(batch, learning_rate(loop, done - 1, steps, source.steps_per_epoch))
                 advance(1)
                 if loop.keep_best_epoch and validation is not None and (done % epoch_steps == 0 or done == steps):
-                    correct = _count_correct(model, validation, feed.share, device)
+                    correct = _count_correct(network, validation, source.share, device)
                     if correct > best_correct:
-                        best, best_correct = {k: v.cpu().clone() for k, v in model.state_dict().items()}, correct
+                        best, best_correct = {k: v.cpu().clone() for k, v in network.state_dict().items()}, correct
                 if done % CHECK_EVERY_STEPS and done < steps:
                     continue
                 loss, checked = _mean_loss(step, done - checked, done, loop), done
                 if checkpoint and ranks.rank() == 0 and done < steps and time.monotonic() - saved_at >= SAVE_EVERY_S:
-                    checkpoint.save(_state(model, step, best, best_correct, done))
+                    checkpoint.save(_gather_state(network, step, best, best_correct, done))
                     saved_at = time.monotonic()
     step.optimiser.zero_grad()
-    model.cpu().eval()
+    network.cpu().eval()
     if best:
-        model.load_state_dict(best)
+        network.load_state_dict(best)
     return TrainingLog(steps, loss)
 
 
-def _generator(device: torch.device) -> torch.Generator:
+def _find_generator(device: torch.device) -> torch.Generator:
     if device.type == "cuda":
         return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
     return torch.default_generator
@@ -107,26 +117,26 @@ def _mean_loss(step: Step, count: int, done: int, loop: Loop) -> float:
 
 
 @torch.no_grad()
-def _count_correct(model: Model, patches: PatchSet, batch: int, device: torch.device) -> int:
+def _count_correct(network: Network, patches: PatchSet, batch: int, device: torch.device) -> int:
     """Ranks take disjoint parts, of unequal size if need be, so that each patch counts once."""
     mine = np.arange(len(patches))[ranks.rank() :: ranks.world()]
     correct = torch.zeros((), dtype=torch.int64, device=device)
-    model.eval()
+    network.eval()
     for start in range(0, len(mine), batch):
         rows = mine[start : start + batch]
-        logits = model(to_unit(torch.from_numpy(patches.read(rows)).to(device)))
+        logits = network.head(network.encoder(to_unit(torch.from_numpy(patches.read(rows)).to(device))))
         correct += (logits.argmax(1) == torch.from_numpy(patches.targets[rows]).to(device)).sum()
-    model.train()
+    network.train()
     return int(ranks.total(correct))
 
 
-def _state(model: Model, step: Step, best: dict[str, Tensor], best_correct: int, done: int) -> State:
+def _gather_state(network: Network, step: Step, best: dict[str, Tensor], best_correct: int, done: int) -> State:
     moments = {f"adam{index}": values for index, values in step.optimiser.state_dict()["state"].items()}
     counts = {"done": torch.tensor(done), "best_correct": torch.tensor(best_correct)}
-    return {"model": model.state_dict(), "best": best, "counts": counts, **moments}
+    return {"model": network.state_dict(), "best": best, "counts": counts, **moments}
 
 
-def _resume(model: Model, step: Step, checkpoint: Checkpoint | None) -> tuple[int, dict[str, Tensor], int]:
+def _resume(network: Network, step: Step, checkpoint: Checkpoint | None) -> tuple[int, dict[str, Tensor], int]:
     """Restore any checkpoint. Returns the steps done, and the best epoch's weights and score."""
     state = checkpoint.load() if checkpoint else None
     done = int(state["counts"]["done"]) if state else 0
@@ -134,7 +144,7 @@ def _resume(model: Model, step: Step, checkpoint: Checkpoint | None) -> tuple[in
         raise FewpatchError("The ranks see different checkpoints. Put -o on a file system that all nodes share.")
     if state is None:
         return 0, {}, -1
-    model.load_state_dict(state["model"])
+    network.load_state_dict(state["model"])
     for index, parameter in enumerate(step.optimiser.param_groups[0]["params"]):
         for name, saved in state.get(f"adam{index}", {}).items():
             # The fused optimiser needs each moment laid out in memory as its parameter is.

@@ -31,10 +31,11 @@ def contrastive(logits: Tensor, targets: Tensor, margin: float) -> Tensor:
 
 
 def views_needed(loop: Loop) -> int:
+    """How many augmented views of each patch the objective compares."""
     return 2 if loop.objective in ("pi", "pi-plus") else 1
 
 
-def loss_of(loop: Loop, logits: Tensor, targets: Tensor) -> Tensor:
+def compute_loss(loop: Loop, logits: Tensor, targets: Tensor) -> Tensor:
     """The recipe's objective. `logits` holds one view of the whole batch, then the other if there are two."""
     first, *second = logits.chunk(views_needed(loop))
     if loop.objective == "proxynca":

@@ -12,10 +12,12 @@ from fewpatch.inference.devices import pick_device
 
 
 def rank() -> int:
+    """This process's number, from 0."""
     return dist.get_rank() if dist.is_initialized() else 0
 
 
 def world() -> int:
+    """The number of processes."""
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
@@ -36,7 +38,7 @@ def from_writer(value: object) -> object:
 
 
 @contextmanager
-def joined(device: str | torch.device) -> Iterator[torch.device]:
+def join(device: str | torch.device) -> Iterator[torch.device]:
     """Join the other ranks, if torchrun started any, and yield the device that is this rank's own."""
     device = pick_device(device)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "LOCAL_RANK" not in os.environ or dist.is_initialized():

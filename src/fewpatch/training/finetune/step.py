@@ -8,21 +8,30 @@ from torch import Tensor, nn
 
 from fewpatch.console import log
 from fewpatch.inference.devices import has_bf16
-from fewpatch.model.model import Model
+from fewpatch.model.encoder import Encoder
+from fewpatch.model.head import Head
 from fewpatch.training.finetune import ranks
 from fewpatch.training.finetune.augment import Augment
 from fewpatch.training.finetune.batches import Batch
-from fewpatch.training.finetune.objectives import loss_of
+from fewpatch.training.finetune.objectives import compute_loss
 from fewpatch.training.recipe import Augmentation, Loop
 
 WARM_UP_STEPS = 3  # cuDNN and the optimiser allocate in their first steps, which a graph must not record
 COMPILE_FROM_IMAGES = 2_000_000  # compiling takes most of a minute, so only a run of several minutes repays it
 
 
-class _Loss(nn.Module):
-    def __init__(self, model: Model, loop: Loop, augment: Augment, device: torch.device) -> None:
+class Network(nn.Module):
+    """What the loop trains: an encoder under a head, on crops of `size_px`. It becomes a Model once it is finished."""
+
+    def __init__(self, encoder: Encoder, head: Head, size_px: int) -> None:
         super().__init__()
-        self.encoder, self.head, self.augment, self.loop = model.encoder, model.head, augment, loop
+        self.encoder, self.head, self.size_px = encoder, head, size_px
+
+
+class _Loss(nn.Module):
+    def __init__(self, network: Network, loop: Loop, augment: Augment, device: torch.device) -> None:
+        super().__init__()
+        self.encoder, self.head, self.augment, self.loop = network.encoder, network.head, augment, loop
         self.bf16 = loop.precision == "auto" and has_bf16(device)
 
     def forward(self, pixels: Tensor, parameters: Tensor, targets: Tensor) -> Tensor:
@@ -32,22 +41,22 @@ class _Loss(nn.Module):
                 features = self.encoder(images)
         else:
             features = self.encoder(images)
-        return loss_of(self.loop, self.head(features), targets)
+        return compute_loss(self.loop, self.head(features), targets)
 
 
 class Step:
     """Call with a batch and a learning rate. `loss_sum` gathers the losses on the device, so no step waits for it."""
 
-    def __init__(self, model: Model, loop: Loop, settings: Augmentation, device: torch.device, images: int) -> None:
+    def __init__(self, network: Network, loop: Loop, settings: Augmentation, device: torch.device, images: int) -> None:
         self.device = device
         cuda = device.type == "cuda"
-        loss: nn.Module = _Loss(model, loop, Augment(settings, model.encoder.input_px), device).to(device)
-        model.encoder.network.to(memory_format=torch.channels_last)
+        loss: nn.Module = _Loss(network, loop, Augment(settings, network.encoder.input_px), device).to(device)
+        network.encoder.network.to(memory_format=torch.channels_last)
         if device.type == "cpu" and has_bf16(device):
-            for module in model.modules():
+            for module in network.modules():
                 if isinstance(module, Attention):
                     module.fused_attn = False  # its bfloat16 gradient is several times slower than two plain products
-        weights = list(model.encoder.parameters())
+        weights = list(network.encoder.parameters())
         for index, weight in enumerate(weights):
             weight.requires_grad_(index >= loop.frozen_share * len(weights))
         self.rate = torch.zeros((), device=device if cuda else "cpu")
@@ -60,7 +69,7 @@ class Step:
         )
         if ranks.world() > 1:
             if cuda:  # so that batch norm sees the global batch; torch has this for GPUs only
-                nn.SyncBatchNorm.convert_sync_batchnorm(model.encoder.network)
+                nn.SyncBatchNorm.convert_sync_batchnorm(network.encoder.network)
             # Blocks past the last pooled one get no gradient, which a static graph allows for.
             loss = nn.parallel.DistributedDataParallel(loss, static_graph=True)
         self.loss: Callable[..., Tensor] = loss

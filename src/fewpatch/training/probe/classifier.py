@@ -1,7 +1,6 @@
-"""The class-balanced logistic regression that `quick` fits on points, and its calibration."""
+"""The class-balanced logistic regression that `quick` fits on embeddings, and its calibration."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
@@ -35,27 +34,23 @@ class Classifier:
 
     weight: Embeddings
     bias: Embeddings
-    temperature: float = 1.0
     landmarks: Embeddings | None = None
 
     def logits(self, embeddings: Embeddings) -> Logits:
         return (
-            embeddings if self.landmarks is None else _likeness(embeddings, self.landmarks)
+            embeddings if self.landmarks is None else _apply_kernel(embeddings, self.landmarks)
         ) @ self.weight.T + self.bias
 
-    def probabilities(self, embeddings: Embeddings) -> Embeddings:
-        return np.asarray(softmax(self.logits(embeddings) / self.temperature, axis=1), np.float32)
-
-    def calibrated(self, held_out: Logits, targets: Rows) -> "Classifier":
-        return replace(self, temperature=fit_temperature(held_out, targets)[0])
+    def probabilities(self, embeddings: Embeddings, temperature: float = 1) -> Embeddings:
+        return np.asarray(softmax(self.logits(embeddings) / temperature, axis=1), np.float32)
 
 
 def fit_classifier(
     embeddings: Embeddings, patches: PatchSet, settings: ProbeSettings, pool: Embeddings | None = None
 ) -> Classifier:
-    """Fit on the points (len(patches), dimensions) of labelled patches. A class with no label is never predicted.
+    """Fit on the embeddings (len(patches), dimensions) of labelled patches. A class with no label is never predicted.
 
-    The labels guessed for the points of an unlabelled `pool` together count as much as the real ones.
+    The labels guessed for the embeddings of an unlabelled `pool` together count as much as the real ones.
     """
     # NumPy, SciPy and torch each keep spinning threads. Taking turns on small matrices, they starve each other.
     with _POOLS.limit(limits=1 if len(embeddings) <= ONE_THREAD_ROWS else None, user_api="blas"):
@@ -73,8 +68,10 @@ def _fit(embeddings: Embeddings, patches: PatchSet, settings: ProbeSettings, poo
     if settings.landmarks:
         # Nyström's method: in these coordinates the ordinary penalty is the kernel's own norm.
         landmarks = embeddings[np.random.default_rng(0).permutation(len(embeddings))[: settings.landmarks]]
-        root = cholesky(_likeness(landmarks, landmarks) + JITTER * np.eye(len(landmarks), dtype=np.float32), lower=True)
-        embeddings = solve_triangular(root, _likeness(embeddings, landmarks).T, lower=True).T
+        root = cholesky(
+            _apply_kernel(landmarks, landmarks) + JITTER * np.eye(len(landmarks), dtype=np.float32), lower=True
+        )
+        embeddings = solve_triangular(root, _apply_kernel(embeddings, landmarks).T, lower=True).T
     weight = np.zeros((len(patches.classes), embeddings.shape[1]), np.float32)
     bias = np.full(len(patches.classes), ABSENT, np.float32)
     bias[present] = 0
@@ -88,24 +85,8 @@ def _fit(embeddings: Embeddings, patches: PatchSet, settings: ProbeSettings, poo
     return Classifier(weight, bias, landmarks=landmarks)
 
 
-def _likeness(embeddings: Embeddings, landmarks: Embeddings) -> Embeddings:
+def _apply_kernel(embeddings: Embeddings, landmarks: Embeddings) -> Embeddings:
     return rbf_kernel(torch.from_numpy(embeddings), torch.from_numpy(landmarks)).numpy()
-
-
-def held_out_logits(
-    points_for: Callable[[Rows], Embeddings], patches: PatchSet, folds: list[tuple[Rows, Rows]], settings: ProbeSettings
-) -> Logits:
-    """Each patch's logits from a classifier that its fold had no part in.
-
-    `points_for(train)` gives the points of all the patches, in a space that may be learnt from the rows `train`.
-    Any further points that it gives are an unlabelled pool.
-    """
-    logits = np.zeros((len(patches), len(patches.classes)), np.float32)
-    for train, test in folds:
-        embeddings = points_for(train)
-        classifier = fit_classifier(embeddings[train], patches.take(train), settings, embeddings[len(patches) :])
-        logits[test] = classifier.logits(embeddings[test])
-    return logits
 
 
 def fit_temperature(logits: Logits, targets: Rows) -> tuple[float, float]:
@@ -129,7 +110,7 @@ def fit_temperature(logits: Logits, targets: Rows) -> tuple[float, float]:
     return float(np.exp(found.x)), float(found.fun) / len(rows)
 
 
-def matching_temperature(logits: Logits, confidence: float) -> float:
+def match_temperature(logits: Logits, confidence: float) -> float:
     """The divisor of these logits at which their mean top probability is `confidence`."""
 
     def gap(log_temperature: float) -> float:

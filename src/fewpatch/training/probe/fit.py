@@ -1,100 +1,115 @@
-"""Fitting a head on a frozen encoder's cached features."""
+"""Fitting, cross-validating and calibrating a head on frozen features. `train` and the viewer both do it here."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from scipy.special import softmax
 
-from fewpatch.evaluation.estimate import InnerFolds
-from fewpatch.inference.features import Features, extract_features
-from fewpatch.inference.projection import (
-    Embeddings,
-    Projection,
-    extract_augmented_features,
-    fit_projection,
-    sample_rows,
-)
-from fewpatch.model.encoder import Encoder
+from fewpatch.evaluation.estimate import Estimate, InnerFolds, estimate_accuracy
+from fewpatch.inference.features import Features
+from fewpatch.inference.projection import Embeddings, Projection, collect_features, sample_rows
 from fewpatch.model.head import Head, HeadInfo
-from fewpatch.model.leakage_record import LeakageRecord
-from fewpatch.model.model import Model
-from fewpatch.model.out_of_distribution import fit_out_of_distribution
+from fewpatch.model.leakage_record import IDS_UNCHECKED, LeakageRecord
 from fewpatch.patches.patchset import PatchSet, Rows
-from fewpatch.patches.readers import joined
-from fewpatch.training.probe.classifier import Classifier, Logits, fit_classifier, fit_temperature, held_out_logits
+from fewpatch.patches.readers import join_sets
+from fewpatch.patches.splits import Fold, find_unrelated
+from fewpatch.training.probe.classifier import Classifier, Logits, fit_classifier, fit_temperature
 from fewpatch.training.recipe import ProbeSettings
+from fewpatch.training.start import Start
+
+PRETRAINED_ON_THEM = "The starting encoder was trained on some of these slides or pixels, so this is optimistic."
 
 
 @dataclass(frozen=True, eq=False)
-class FrozenFit:
-    """`held_out` is each training patch's calibrated probabilities from a head fitted without its fold."""
+class Assessment:
+    """What cross-validation says of a head. `probabilities` (patches, classes) are held-out ones."""
 
-    model: Model
-    held_out: Embeddings | None
+    temperature: float
+    probabilities: Embeddings
+    estimate: Estimate
 
 
-def fit_frozen(
-    encoder: Encoder,
+@dataclass(frozen=True, eq=False)
+class Probe:
+    """A fitted head, the `features` of its labelled patches, and its `assessment` if there were folds."""
+
+    head: Head
+    features: Features
+    assessment: Assessment | None
+
+
+def fit_probe(
+    start: Start,
     patches: PatchSet,
     settings: ProbeSettings,
     inner: InnerFolds,
     device: torch.device,
     unlabelled: PatchSet | None = None,
-) -> FrozenFit:
+) -> Probe:
     """Fit a head on the labelled `patches`. The folds choose its regularisation and its temperature."""
-    count = len(patches)
-    everything = patches
+    count, everything = len(patches), patches
     if unlabelled is not None:
         unlabelled = unlabelled.take(~unlabelled.table["key"].isin(patches.table["key"]).to_numpy())
-        everything = joined([patches, unlabelled.take(sample_rows(unlabelled, settings.pool))])
-    vectors = extract_features(encoder, everything, device)
-    views = extract_augmented_features(encoder, everything, settings, device)
+        everything = join_sets([patches, unlabelled.take(sample_rows(unlabelled, settings.pool))])
+    known = collect_features(start.encoder, everything, settings, device)
+    pool = np.arange(count, len(known.patches))
 
-    def points_for(train: Rows) -> tuple[Projection, Embeddings]:
-        """The space of these labelled rows and the pool, less the pool's patches from held-out slides or patients."""
-        pool = np.arange(count, len(everything))
-        for ids in everything.table["slide"], everything.table["patient"]:
-            held_out = set(ids.iloc[:count]) - set(ids.iloc[train]) - {""}
-            pool = pool[~ids.iloc[pool].isin(held_out).to_numpy()]
-        rows = np.concatenate([train, pool])
-        projection = fit_projection(vectors[rows], views.within(rows), settings)
-        return projection, np.concatenate([projection(vectors[:count]), projection(vectors[pool])])
+    def embed_fold(train: Rows, test: Rows) -> Embeddings:
+        """The labelled patches, then the pool less its held-out slides, in the fold's own projection."""
+        table = known.patches.table
+        allowed = pool[find_unrelated(table.iloc[pool], table.iloc[train], table.iloc[test])]
+        projection = known.fit_projection(np.concatenate([train, allowed]))
+        return np.concatenate([projection(known.features[:count]), projection(known.features[allowed])])
 
-    logits = None
+    assessment = None
     if inner.folds:
-        of_fold = {train.tobytes(): points_for(train)[1] for train, _ in inner.folds}
-
-        def cross_validated(option: ProbeSettings, stop: int | None) -> Logits:
-            return held_out_logits(lambda train: of_fold[train.tobytes()][:stop], patches, inner.folds, option)
-
-        options = [settings.model_copy(update={"c": settings.c * factor}) for factor in settings.c_factors]
-        tried = [(option, cross_validated(option, count)) for option in options]
-        settings, logits = min(tried, key=lambda pair: fit_temperature(pair[1], patches.targets)[1])
-        if len(everything) > count:
-            logits = cross_validated(settings, None)
-    projection, embeddings = points_for(np.arange(count))
+        by_fold = [embed_fold(train, test) for train, test in inner.folds]
+        choices = [settings.model_copy(update={"c": settings.c * factor}) for factor in settings.c_factors]
+        tried = [cross_validate([fold[:count] for fold in by_fold], patches, inner.folds, one) for one in choices]
+        best = int(np.argmin([fit_temperature(logits, patches.targets)[1] for logits in tried]))
+        settings = choices[best]
+        logits = cross_validate(by_fold, patches, inner.folds, settings) if len(pool) else tried[best]
+        assessment = assess(logits, patches, inner, start.leakage)
+    projection = known.fit_projection()
+    embeddings = projection(known.features)
     classifier = fit_classifier(embeddings[:count], patches, settings, embeddings[count:])
-    held_out = None
-    if logits is not None:
-        classifier = classifier.calibrated(logits, patches.targets)
-        held_out = softmax(logits / classifier.temperature, axis=1)
-    return FrozenFit(assemble(encoder, projection, classifier, patches, vectors[:count], inner), held_out)
+    head = build_head(projection, classifier, assessment.temperature if assessment else 1)
+    return Probe(head, known.features[:count], assessment)
 
 
-@torch.no_grad()
-def assemble(
-    encoder: Encoder,
-    projection: Projection,
-    classifier: Classifier,
-    patches: PatchSet,
-    vectors: Features,
-    inner: InnerFolds,
-) -> Model:
-    """The Model that gives `classifier`'s probabilities in `space`. `vectors` are the labelled `patches`' features."""
-    dimensions = projection.matrix.shape[1]
+def cross_validate(
+    by_fold: Sequence[Embeddings], patches: PatchSet, folds: list[Fold], settings: ProbeSettings
+) -> Logits:
+    """Each patch's logits from a classifier that its fold had no part in.
+
+    `by_fold` holds, for each fold, the embeddings of all the patches and then of any unlabelled pool.
+    """
+    logits = np.zeros((len(patches), len(patches.classes)), np.float32)
+    for embeddings, (train, test) in zip(by_fold, folds, strict=True):
+        classifier = fit_classifier(embeddings[train], patches.take(train), settings, embeddings[len(patches) :])
+        logits[test] = classifier.logits(embeddings[test])
+    return logits
+
+
+def assess(logits: Logits, patches: PatchSet, inner: InnerFolds, encoder_leakage: LeakageRecord) -> Assessment:
+    """Calibrate held-out logits, and estimate the accuracy from them."""
+    temperature = fit_temperature(logits, patches.targets)[0]
+    probabilities = softmax(logits / temperature, axis=1)
+    estimate = estimate_accuracy(probabilities, patches, inner.method).with_caveat(inner.caveat)
+    if encoder_leakage.touches(patches.table):
+        estimate = estimate.with_caveat(PRETRAINED_ON_THEM)
+    elif encoder_leakage.ids_missing:
+        estimate = estimate.with_caveat(IDS_UNCHECKED)
+    return Assessment(temperature, probabilities, estimate)
+
+
+def build_head(projection: Projection, classifier: Classifier, temperature: float) -> Head:
+    """The Head that gives the classifier's probabilities from an encoder's features."""
+    width, dimensions = projection.matrix.shape
     landmarks = torch.zeros(0, dimensions) if classifier.landmarks is None else torch.from_numpy(classifier.landmarks)
-    head = Head(HeadInfo(embedding=dimensions, landmarks=len(landmarks)), encoder.width, len(patches.classes))
+    head = Head(HeadInfo(embedding=dimensions, landmarks=len(landmarks)), width, len(classifier.bias))
     head.load_state_dict(
         {
             "projection.weight": projection.matrix.T,
@@ -102,8 +117,7 @@ def assemble(
             "landmarks": landmarks,
             "weight": torch.from_numpy(classifier.weight),
             "bias": torch.from_numpy(classifier.bias),
-            "temperature": torch.tensor(classifier.temperature),
+            "temperature": torch.tensor(temperature),
         }
     )
-    ood, seen = fit_out_of_distribution(vectors, inner.folds), LeakageRecord().including(patches, "labelled")
-    return Model(encoder, head, patches.classes, patches.size_px, patches.mpp, ood, seen)
+    return head

@@ -1,0 +1,29 @@
+from .commands.cache import manage_cache as manage_cache
+from .commands.compare import compare as compare
+from .commands.demo import demo as demo
+from .commands.embed import embed as embed
+from .commands.evaluate import evaluate as evaluate
+from .commands.export import export as export
+from .commands.fetch import fetch as fetch
+from .commands.inspect import inspect as inspect
+from .commands.load import load as load
+from .commands.predict import predict as predict
+from .commands.pretrain import pretrain as pretrain
+from .commands.search import search as search
+from .commands.suggest import suggest as suggest
+from .commands.train import train as train
+from .commands.verdict import verdict_predict as verdict_predict
+from .commands.verdict import verdict_train as verdict_train
+from .commands.view import view as view
+from .errors import FewpatchError as FewpatchError
+from .errors import InputError as InputError
+from .executors import Executor as Executor
+from .inference.classify import classify as classify
+from .model.model import Model as Model
+from .model.model import load_model as load_model
+from .patches.options import SlideOptions as SlideOptions
+from .patches.patchset import PatchSet as PatchSet
+from .slides.slide import Slide as Slide
+from .training.recipe import load_recipe as load_recipe
+
+__version__: str

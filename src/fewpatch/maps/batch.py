@@ -1,0 +1,133 @@
+"""Scanning a batch of slides into a folder that earlier batches may share. No failure costs a finished scan."""
+
+import shutil
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from fewpatch.console import listed, log, progress
+from fewpatch.executors import Executor, spread
+from fewpatch.executors.attempts import describe_error
+from fewpatch.maps import scan_files
+from fewpatch.maps.cohort import CohortRecord, assign_folders, find_training_ties
+from fewpatch.maps.scan import Scanner, ScanTask
+from fewpatch.maps.scan_files import Scan, ScannedSlide, ScanSettings
+from fewpatch.maps.scan_report import cohort_table, write_scan_report
+from fewpatch.patches.sources.slides import open_listed_slide
+from fewpatch.patches.tables import relate_path
+from fewpatch.slides.slide import Slide
+from fewpatch.storage.files import write_csv, write_json
+from fewpatch.storage.outputs import claim_names, remember_content, replacing
+
+
+@dataclass(frozen=True, eq=False)
+class BatchResult:
+    """`errors` are by slide folder. `scanned` and `skipped` count the slides that were, and had been, finished."""
+
+    table: pd.DataFrame
+    errors: dict[str, Exception]
+    failures: list[str]
+    scanned: int
+    skipped: int
+
+
+def scan_batch(
+    scanner: Scanner, cohort: pd.DataFrame, fallback_mpp: float | None, out: Path, executor: Executor, device: str
+) -> BatchResult:
+    """Scan the slides of `list_cohort` that the locked folder `out` lacks, and write its table and report."""
+    assert scanner.model
+    record, settings = CohortRecord.read(out), scanner.settings
+    paths, opened = [Path(source) for source in cohort["source"]], _open_slides(cohort, fallback_mpp)
+    keys = [slide.key if isinstance(slide, Slide) else None for slide in opened]
+    names = assign_folders(out, paths, keys, record)
+    claim_names(out, scan_files.COMMAND, names)
+    record.sources.update({name: relate_path(path, out) for name, path in zip(names, paths, strict=True)})
+    if scanner.model_path:
+        record.models[settings.model] = relate_path(scanner.model_path, out)
+    record.write(out)
+    (out / settings.digests_file).unlink(missing_ok=True)
+    ties = find_training_ties(scanner.model.leakage, [key or "" for key in keys], cohort["slide"], cohort["patient"])
+    tasks, errors = [], {}
+    for slide, name, row, tie in zip(opened, names, cohort.itertuples(), ties, strict=True):
+        if isinstance(slide, Slide):
+            identity = ScannedSlide(
+                file=slide.path.name, id=row.slide, key=slide.key, patient=row.patient, trained_on=tie
+            )
+            tasks.append(ScanTask(slide, identity, out.absolute() / name))
+        else:
+            errors[name] = slide
+    todo = [task for task in tasks if not _keep_finished(task, settings)]
+    errors |= _scan_all(scanner, todo, executor, device, out)
+    for name, path in zip(names, paths, strict=True):
+        record.errors.pop(name, None)
+        if name in errors:
+            record.errors[name] = _describe_failure(path, errors[name])
+    record.write(out)
+    scans = _read_current(out, settings)
+    table = cohort_table(settings.classes, scans, record.errors)
+    with replacing(out, scan_files.COHORT_FILES) as staging:
+        write_csv(staging / scan_files.COHORT_TABLE, table)
+        write_scan_report(staging / scan_files.REPORT, out, settings, scans, record.errors)
+    scanned = sum(task.folder.name not in errors for task in todo)
+    return BatchResult(table, errors, [record.errors[name] for name in errors], scanned, len(tasks) - len(todo))
+
+
+def _open_slides(cohort: pd.DataFrame, fallback_mpp: float | None) -> list[Slide | Exception]:
+    """Open every slide first, so that a bad one is named before the long work."""
+    opened: list[Slide | Exception] = []
+    with progress("Opening slides", len(cohort)) as advance:
+        for row in cohort.itertuples():
+            try:
+                opened.append(open_listed_slide(row.source, row.mpp, fallback_mpp))
+            except Exception as error:  # whatever one file does to a decoder, the others still run
+                opened.append(error)
+                if len(cohort) > 1:
+                    log.warning(_describe_failure(Path(row.source), error))
+            advance(1)
+    return opened
+
+
+def _keep_finished(task: ScanTask, settings: ScanSettings) -> bool:
+    """Whether the slide's scan is finished. Its record then takes today's patient, which needs no new scan."""
+    scan, path = task.find_finished(settings), task.folder / scan_files.RECORD
+    if scan and scan.slide != task.identity:
+        write_json(path, scan.model_copy(update={"slide": task.identity}).model_dump(mode="json"))
+        remember_content(path)
+    return scan is not None
+
+
+def _scan_all(
+    scanner: Scanner, tasks: list[ScanTask], executor: Executor, device: str, out: Path
+) -> dict[str, Exception]:
+    errors = {}
+    # Only the outermost bar is drawn, and for one slide the bar of its tiles says more.
+    bar = progress("Scanning slides", len(tasks)) if len(tasks) > 1 else nullcontext(lambda count: None)
+    with bar as advance, closing(spread(scanner, tasks, executor, device, out)) as results:
+        for task, result in results:
+            if isinstance(result, Exception):
+                errors[task.folder.name] = result
+                if not any(task.folder.glob("[!.]*")):
+                    shutil.rmtree(task.folder, ignore_errors=True)
+                if len(tasks) > 1:
+                    log.warning(_describe_failure(task.slide.path, result))
+            advance(1)
+    return errors
+
+
+def _describe_failure(path: Path, error: Exception) -> str:
+    message = describe_error(error)
+    return message if path.name in message else f"{path}: {message}"
+
+
+def _read_current(out: Path, settings: ScanSettings) -> dict[str, Scan]:
+    """The folder's scans with these settings, with those of earlier batches."""
+    scans = scan_files.read_scans(out)
+    other = [name for name, scan in scans.items() if scan.method != settings]
+    if other:
+        log.warning(
+            f"{out}: {listed(other)} came from another model or other settings, and {scan_files.COHORT_TABLE} leaves "
+            "out their figures. Scan those slides again, or delete their folders."
+        )
+    return {name: scan for name, scan in scans.items() if scan.method == settings}

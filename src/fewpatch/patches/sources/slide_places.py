@@ -1,0 +1,114 @@
+"""Where on one slide the patches lie: tables of `x` and `y` (top-left, level-0 pixels), `label` and `region`."""
+
+import numpy as np
+import numpy.typing as npt
+import pandas as pd
+
+from fewpatch.errors import InputError
+from fewpatch.patches.options import DataOptions
+from fewpatch.patches.problems import Problems
+from fewpatch.slides.annotations.regions import Annotations, find_annotations, read_annotations
+from fewpatch.slides.annotations.tile_labels import find_untouched, label_tiles
+from fewpatch.slides.slide import Slide
+from fewpatch.slides.tiling import Grid
+from fewpatch.slides.tissue import TissueRule, find_tissue
+
+MAX_WHOLE_TILES_PER_SLIDE = 2000
+
+
+def find_places(slide: Slide, grid: Grid, options: DataOptions, problems: Problems) -> pd.DataFrame:
+    """The annotated tiles of a slide and, if the options ask for all, the rest of its tissue."""
+    unannotated, labelled_only = options.slides.unannotated, options.tiles == "labelled"
+    annotations = _open_annotations(slide, options, problems)
+    places = _list_places([], [])
+    if annotations is not None:
+        places, notes = label_tiles(annotations, grid, slide.width, slide.height)
+        for note in (*annotations.notes(), *notes):
+            problems.add(f"{annotations.path}: {note}")
+    if unannotated or not labelled_only:
+        tissue = find_tissue_places(slide, grid, options.slides.tissue, required=places.empty)
+        if unannotated:
+            clear = find_untouched(annotations, tissue, grid.extent) if annotations else np.ones(len(tissue), bool)
+            tissue.loc[clear, ["label", "region"]] = unannotated.strip(), "unannotated"
+        places = pd.concat([places, tissue], ignore_index=True).drop_duplicates(["x", "y"])
+    if labelled_only:
+        places = _cap_classes(slide, places[places["label"] != ""], options, problems)
+    return places
+
+
+def _open_annotations(slide: Slide, options: DataOptions, problems: Problems) -> Annotations | None:
+    unannotated, file = options.slides.unannotated, find_annotations(slide.path)
+    if file is None:
+        if unannotated:
+            problems.add(f"{slide.path}: has no annotation file, so all its tissue is {unannotated!r}.")
+        elif options.tiles == "labelled":
+            problems.add(
+                f"{slide.path}: gave no labels. Put {slide.name}.geojson or {slide.name}.xml beside it, or give "
+                "--unannotated CLASS if all its tissue is of one class."
+            )
+        return None
+    annotations = read_annotations(file, slide, options.slides.annotation_offset)
+    if unannotated and annotations.skipped["outside"] and not annotations.regions:
+        raise InputError(
+            f"{file}: every region lies beyond the slide, so all its tissue would be {unannotated!r}. "
+            "Check that the file is this slide's, or give --annotation-offset X Y."
+        )
+    if unannotated and annotations.skipped["malformed"]:
+        raise InputError(
+            f"{file}: some objects cannot be read, so the tissue in them would be {unannotated!r}. "
+            "Draw or export them again, or leave out --unannotated."
+        )
+    return annotations
+
+
+def find_tissue_places(slide: Slide, grid: Grid, rule: TissueRule, required: bool = True) -> pd.DataFrame:
+    """The tiles that hold tissue, unlabelled. If they are `required`, a slide that has none is refused."""
+    places = _list_places(*grid.positions(*np.nonzero(find_tissue(slide, rule).tiles(grid))))
+    if required and places.empty:
+        raise InputError(
+            f"{slide.path}: no tissue was found. Leave it out if it is blank; otherwise give --tissue keep-ink "
+            "or --tissue everything."
+        )
+    return places
+
+
+def centre_places(slide: Slide, rows: pd.DataFrame, extent: int) -> pd.DataFrame:
+    """Squares of side `extent` with the same centres as a table's. A row with no `extent` of its own has this one."""
+    given = rows["extent"].where(rows["extent"] > 0, extent)
+    places = rows.filter(["label", "slide", "patient", "region"])
+    for axis, side in ("x", slide.width), ("y", slide.height):
+        centre = rows[axis] + given / 2
+        beyond = ~centre.between(given / 2, side)
+        if beyond.any():
+            raise InputError(
+                f"{slide.path}: {axis} = {rows[axis][beyond].iloc[0]} is not on this slide of {slide.width} by "
+                f"{slide.height} px. Give each patch's top-left corner in level-0 pixels."
+            )
+        places[axis] = (centre - extent / 2).round().clip(0, side - extent).astype(np.int64)
+    return places
+
+
+def thin_out(places: pd.DataFrame, seed: int) -> pd.DataFrame:
+    """At most MAX_WHOLE_TILES_PER_SLIDE, for pre-training: one drawn from each equal stretch of the rows."""
+    edges = np.linspace(0, len(places), min(len(places), MAX_WHOLE_TILES_PER_SLIDE) + 1).round().astype(np.int64)
+    return places.iloc[np.random.default_rng(seed).integers(edges[:-1], edges[1:])]
+
+
+def _list_places(x: npt.ArrayLike, y: npt.ArrayLike) -> pd.DataFrame:
+    return pd.DataFrame({"x": np.asarray(x, np.int64), "y": np.asarray(y, np.int64), "label": "", "region": ""})
+
+
+def _cap_classes(slide: Slide, places: pd.DataFrame, options: DataOptions, problems: Problems) -> pd.DataFrame:
+    """At most `max_per_class` of each class. Regions take turns, so a small one keeps all that it has."""
+    most = options.slides.max_per_class
+    if most is None:
+        return places
+    shuffled = places.iloc[np.random.default_rng(options.sampling_seed).permutation(len(places))]
+    in_turns = shuffled.iloc[np.argsort(shuffled.groupby(["label", "region"]).cumcount().to_numpy(), kind="stable")]
+    kept = in_turns.groupby("label").head(most)
+    if len(kept) < len(places):
+        problems.add(
+            f"{slide.path}: took {len(kept):,} of {len(places):,} labelled patches, "
+            f"at most {most:,} of a class, spread over its regions."
+        )
+    return kept
