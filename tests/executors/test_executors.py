@@ -79,7 +79,7 @@ def test_one_device_runs_here_in_turn_and_pickles_nothing(tmp_path):
 
 @pytest.mark.slow
 def test_workers_take_the_gpus_in_turn_and_divide_the_threads(tmp_path, monkeypatch):
-    monkeypatch.setattr(executors, "count_gpus", lambda: 2)
+    monkeypatch.setattr(executors, "usable_gpus", lambda: ["cuda:0", "cuda:1"])
     monkeypatch.setattr("joblib.cpu_count", lambda: 12)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     each = results(tmp_path, "abcde", Executor(), "auto").values()

@@ -15,7 +15,7 @@ from fewpatch.patches.field_of_view import FieldOfView
 from fewpatch.patches.options import DataOptions, SlideOptions
 from fewpatch.patches.patchset import PatchSet, Rows, split_rows
 from fewpatch.retrieval.pool import choose_encoder, open_pool
-from fewpatch.storage.cache import cache_folder, cap_bytes
+from fewpatch.storage.cache import CacheError, cache_folder, cap_bytes, writing
 from fewpatch.storage.files import PathLike, digest
 from fewpatch.storage.outputs import exclusive
 
@@ -47,7 +47,8 @@ class _Work:
         return choose_encoder(model, self.backbone, self.pool.size_px)
 
     def __call__(self, rows: Rows, device: str) -> int:
-        return sum(int(some.valid.sum()) for some in stream_features(self.encoder, self.pool.take(rows), device))
+        stream = stream_features(self.encoder, self.pool.take(rows), device, must_cache=True)
+        return sum(int(some.valid.sum()) for some in stream)
 
 
 def embed(
@@ -74,6 +75,7 @@ def embed(
 
     Raises:
         InputError: The features would not fit the cache.
+        FewpatchError: The cache cannot be written, as on a full disk.
 
     Example:
         >>> fewpatch.embed("slides", executor=fewpatch.Executor("slurm", jobs=16))
@@ -86,13 +88,16 @@ def embed(
         raise InputError(f"{data}: it would not fit the cache. Set FEWPATCH_CACHE_GB={2 * needed // 10**9 + 1}.")
     pieces, done, failed = split_rows(len(pool), PIECE_PATCHES), 0, pool.failed
     folder = cache_folder().absolute().with_name("fewpatch-jobs") / digest(pool.key)
+    with writing():  # before any work is done
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "lock").touch()
     with (
         exclusive(folder / "lock", Path(data)),
         progress("Embedding patches", len(pool)) as advance,
         closing(spread(_Work(pool, path, backbone), pieces, executor, device, folder)) as outcomes,
     ):
         for _, outcome in outcomes:
-            if isinstance(outcome, FewpatchError):
+            if isinstance(outcome, FewpatchError) and not isinstance(outcome, CacheError):
                 log.warning(str(outcome))
                 failed += 1
             elif isinstance(outcome, Exception):

@@ -13,7 +13,7 @@ from fewpatch.executors.attempts import Replies, Reply, Work
 from fewpatch.executors.attempts import describe_error as describe_error
 from fewpatch.executors.local import run_in_workers
 from fewpatch.executors.slurm import run_in_jobs
-from fewpatch.gpus import count_gpus
+from fewpatch.gpus import usable_gpus
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -67,10 +67,10 @@ def spread(
     if executor.kind == "slurm":
         replies = run_in_jobs(work, items, executor.jobs, executor.slurm, device, folder)
     else:
-        gpus = min(count_gpus(), len(items)) if device in ("auto", "cuda") else 0
-        devices = [f"cuda:{index}" for index in range(gpus)] if gpus > 1 else [device]
-        if executor.jobs or gpus > 1:
-            replies = run_in_workers(work, items, executor.jobs or gpus, devices)
+        gpus = usable_gpus()[: len(items)] if device in ("auto", "cuda") else []
+        devices = gpus if len(gpus) > 1 else [device]
+        if executor.jobs or len(gpus) > 1:
+            replies = run_in_workers(work, items, executor.jobs or len(gpus), devices)
         else:
             replies = _run_here(work, items, device)
     with closing(replies):

@@ -51,8 +51,13 @@ def extract_features(encoder: Encoder, patches: PatchSet, device: str | torch.de
     return Extracted(np.arange(len(patches)), features, valid)
 
 
-def stream_features(encoder: Encoder, patches: PatchSet, device: str | torch.device = "auto") -> Iterator[Extracted]:
-    """Yield features until each patch has come once: the cached ones, then the rest in order."""
+def stream_features(
+    encoder: Encoder, patches: PatchSet, device: str | torch.device = "auto", must_cache: bool = False
+) -> Iterator[Extracted]:
+    """Yield features until each patch has come once: the cached ones, then the rest in order.
+
+    A cache that cannot be written costs only time, so it is a warning. With `must_cache` it is a CacheError.
+    """
     device = pick_device(device)
     # The device is not in the key: a GPU may embed for a laptop.
     key = digest(__version__, CODE_VERSION, encoder.key(), patches.size_px, patches.mpp)
@@ -74,11 +79,11 @@ def stream_features(encoder: Encoder, patches: PatchSet, device: str | torch.dev
             unsaved.append(Extracted(rows[positions], features.clamp(-FLOAT16_MAX, FLOAT16_MAX).half().numpy(), valid))
             yield unsaved[-1]
             if sum(len(some.rows) for some in unsaved) >= SHARD_ROWS:
-                _write_shard(folder, keys, unsaved)
+                _write_shard(folder, keys, unsaved, must_cache)
                 unsaved = []
     finally:
         if unsaved:
-            _write_shard(folder, keys, unsaved)
+            _write_shard(folder, keys, unsaved, must_cache)
 
 
 def _is_close(fast: Tensor, exact: Tensor) -> bool:
@@ -102,13 +107,16 @@ def _read_shard(path: Path, keys: pd.Index, missing: Mask) -> Extracted | None:
     return None
 
 
-def _write_shard(folder: Path, keys: pd.Index, parts: list[Extracted]) -> None:
+def _write_shard(folder: Path, keys: pd.Index, parts: list[Extracted], must_cache: bool) -> None:
     """A damaged tile is never cached, so that the next run finds the damage too."""
     rows, features, valid = (np.concatenate(column) for column in zip(*parts, strict=True))
     distinct, first = np.unique(keys[rows[valid]].tolist(), return_index=True)
     header = {"keys": distinct.tolist()}
     try:
-        SHARD_FORMAT.write(folder / f"{digest(header)}.safetensors", header, {"features": features[valid][first]})
-        cache.trim(cache.cap_bytes())
-    except OSError as error:
-        log.warning("Embeddings could not be cached in %s (%s). Set FEWPATCH_CACHE.", folder.parents[1], error.strerror)
+        with cache.writing():
+            SHARD_FORMAT.write(folder / f"{digest(header)}.safetensors", header, {"features": features[valid][first]})
+            cache.trim(cache.cap_bytes())
+    except cache.CacheError as error:
+        if must_cache:
+            raise
+        log.warning(str(error))

@@ -7,7 +7,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from functools import cache
 from typing import Literal
 
@@ -19,11 +18,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fewpatch.console import log
-from fewpatch.inference.devices import has_bf16, has_int8, has_onednn, memory_remedy
+from fewpatch.inference.devices import has_bf16, has_int8, has_onednn, use_device
 from fewpatch.inference.int8_resnet import Int8ResNet, is_plain_resnet
 from fewpatch.inference.kernels import can_rebuild, rebuild_for_onednn
 from fewpatch.model.encoder import Encoder
-from fewpatch.model.pixels import to_unit
+from fewpatch.model.pixels import choose_layout, to_unit
 from fewpatch.patches.patchset import Mask, PatchSet, Rows, split_rows
 from fewpatch.slides.colours import STAINS
 from fewpatch.slides.readers.pyramid import Pixels
@@ -39,6 +38,7 @@ KEPT_RUNTIMES = 4
 INT8_PATCHES = 1024  # fewer would not repay calibration and its check
 CALIBRATION_PATCHES = 12
 GENERATED_PATCHES = 4
+MEMORY_REMEDY = "Close other programs that use it, choose a smaller --backbone"
 
 _setting_up = threading.RLock()
 
@@ -65,9 +65,9 @@ class Runtime:
             first = np.zeros((self.batch, side, side, 3), np.uint8) if calibration is None else calibration
             _get_streams().submit(self._run, torch.from_numpy(first)).result()
         else:
-            with _gpu_memory():
+            with use_device(device, MEMORY_REMEDY):
                 self.encoder = copy.deepcopy(encoder).eval().to(device)
-                self.encoder.network.to(dtype=dtype, memory_format=torch.channels_last)
+                self.encoder.network.to(dtype=dtype, memory_format=choose_layout(device))
 
     def __call__(self, pixels: Pixels) -> Tensor:
         return self.start(pixels)()
@@ -84,7 +84,7 @@ class Runtime:
             futures = [streams.submit(self._run, batch) for batch in batches]
             return lambda: torch.from_numpy(np.concatenate([future.result().numpy() for future in futures])[:count])
         cuda = self.device.type == "cuda"
-        with _gpu_memory():
+        with use_device(self.device, MEMORY_REMEDY):
             sent = ((batch.pin_memory() if cuda else batch).to(self.device, non_blocking=cuda) for batch in batches)
             features = torch.cat([self._run(batch) for batch in sent])[:count].to("cpu", non_blocking=cuda)
         arrived = torch.cuda.current_stream(self.device).record_event() if cuda else None
@@ -175,10 +175,6 @@ def _draw_calibration(patches: PatchSet) -> Pixels:
     """Patches that the check does not use. Generated ones widen the ranges for tissue too rare to be in a sample."""
     rows = ((np.arange(CALIBRATION_PATCHES) + 0.5) * len(patches) / CALIBRATION_PATCHES).astype(int)
     return np.concatenate([patches.read(rows), generate_patches(GENERATED_PATCHES, patches.size_px)])
-
-
-def _gpu_memory() -> AbstractContextManager[None]:
-    return memory_remedy("Close other programs that use it, choose a smaller --backbone")
 
 
 def _get_streams() -> ThreadPoolExecutor:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fewpatch.errors import InputError
 from fewpatch.model.backbones import Backbone, build_network, find_preset, hub_weights, plan_backbone
-from fewpatch.model.pixels import apply_symmetry
+from fewpatch.model.pixels import apply_symmetry, choose_layout
 from fewpatch.model.presets import DEFAULT_BACKBONE, Triple
 from fewpatch.settings import Settings
 from fewpatch.storage.files import digest
@@ -122,7 +122,7 @@ class Encoder(nn.Module):
         return torch.stack([features(apply_symmetry(images, index)) for index in range(self.info.turns)]).mean(0)
 
     def _features(self, images: Tensor) -> Tensor:
-        images = images.to(next(self.network.parameters()).dtype).contiguous(memory_format=torch.channels_last)
+        images = images.to(next(self.network.parameters()).dtype).contiguous(memory_format=choose_layout(images.device))
         if not self.indices:
             own: Tensor = self.network(images)
             return own.float()

@@ -15,6 +15,11 @@ def to_unit(pixels: Tensor) -> Tensor:
     return pixels.permute(0, 3, 1, 2).float() / 255
 
 
+def choose_layout(device: torch.device) -> torch.memory_format:
+    """Channels last is faster, but on MPS batch norm's gradient can be wrong in it (pytorch#175189)."""
+    return torch.contiguous_format if device.type == "mps" else torch.channels_last
+
+
 def apply_symmetry(images: Tensor, index: int) -> Tensor:
     """One of the square's eight symmetries on (batch, 3, side, side). The first four are the rotations, from none."""
     transpose = index % 2

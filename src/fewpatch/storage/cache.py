@@ -1,14 +1,31 @@
 """The folder of results that can be computed again, and its size cap."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
 
-from fewpatch.errors import InputError
+from fewpatch.errors import FewpatchError, InputError
 
 DEFAULT_CAP_GB = 20.0
+
+
+class CacheError(FewpatchError):
+    """The cache cannot be written."""
+
+
+@contextmanager
+def writing() -> Iterator[None]:
+    """Surround a write to the cache, to turn its failure into a CacheError with the remedy."""
+    try:
+        yield
+    except OSError as error:
+        raise CacheError(
+            f"Embeddings could not be cached in {cache_folder()} ({error.strerror}). "
+            "Free some space there, or set FEWPATCH_CACHE to a folder that you can write in."
+        ) from None
 
 
 def cache_folder() -> Path:

@@ -12,7 +12,7 @@ from torch import Tensor
 from fewpatch import __version__
 from fewpatch.console import log, progress
 from fewpatch.errors import FewpatchError
-from fewpatch.inference.devices import memory_remedy
+from fewpatch.inference.devices import use_device
 from fewpatch.model.model import to_arrays
 from fewpatch.model.pixels import to_unit
 from fewpatch.patches.patchset import PatchSet
@@ -69,7 +69,7 @@ def optimise(
     described = [part.model_dump() for part in (network.encoder.info, network.head.info, loop, settings)]
     inputs = patches.key, validation and validation.key, weights, described, network.size_px, seed, ranks.world()
     checkpoint = Checkpoint(checkpoint_path, digest(inputs, __version__)) if checkpoint_path else None
-    with memory_remedy(f"Lower the batch with --set loop.batch={max(2, loop.batch // 2)}"):
+    with use_device(device, f"Lower the batch with --set loop.batch={max(2, loop.batch // 2)}"):
         source = BatchSource(patches, network.size_px, loop, settings, seed, device)
         steps = loop.steps_for(len(patches))
         step = Step(network.train(), loop, source.settings, device, steps * source.batch * source.views)

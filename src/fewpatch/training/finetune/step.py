@@ -10,6 +10,7 @@ from fewpatch.console import log
 from fewpatch.inference.devices import has_bf16
 from fewpatch.model.encoder import Encoder
 from fewpatch.model.head import Head
+from fewpatch.model.pixels import choose_layout
 from fewpatch.training.finetune import ranks
 from fewpatch.training.finetune.augment import Augment
 from fewpatch.training.finetune.batches import Batch
@@ -51,7 +52,7 @@ class Step:
         self.device = device
         cuda = device.type == "cuda"
         loss: nn.Module = _Loss(network, loop, Augment(settings, network.encoder.input_px), device).to(device)
-        network.encoder.network.to(memory_format=torch.channels_last)
+        network.encoder.network.to(memory_format=choose_layout(device))
         if device.type == "cpu" and has_bf16(device):
             for module in network.modules():
                 if isinstance(module, Attention):
