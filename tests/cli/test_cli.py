@@ -53,6 +53,7 @@ def test_settings_are_typed_where_they_can_be():
     }
 
 
+@pytest.mark.slow
 def test_the_main_job_in_a_folder_with_spaces_and_accents(tmp_path, capsys):
     home = tmp_path / "étude à part"
     (folder, sheet), model = tiny.write_patches(home / "données"), home / "modèle"
@@ -68,6 +69,7 @@ def test_the_main_job_in_a_folder_with_spaces_and_accents(tmp_path, capsys):
     assert len((home / "p" / "patches.csv").read_text(encoding="utf-8").splitlines()) == 1 + 23
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_old_model(tmp_path, capsys, monkeypatch):
     folder, model = tiny.write_patches(tmp_path / "data")[0], tmp_path / "model"
     run(capsys, "train", folder, "-o", model, *TINY)

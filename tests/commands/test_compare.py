@@ -310,6 +310,7 @@ def test_workers_give_the_table_of_a_serial_run(files, tmp_path):
     pd.testing.assert_frame_equal(serial, spread, atol=1e-3)  # workers have fewer threads, so sums differ in order
 
 
+@pytest.mark.slow
 def test_a_shared_encoder_embeds_each_patch_once(files, tmp_path, monkeypatch):
     encoder, counts, run_encoder = tiny.trained_model(tmp_path), [], embeddings.run_encoder
     monkeypatch.setenv("FEWPATCH_CACHE", str(tmp_path / "cache"))

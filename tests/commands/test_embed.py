@@ -6,6 +6,7 @@ import fewpatch
 from fewpatch.inference import features as embeddings
 
 
+@pytest.mark.slow
 def test_workers_fill_the_cache_as_one_process_would(tmp_path, monkeypatch):
     model, slide = tiny.trained_model(tmp_path), made_slides.write_slide(tmp_path / "s.tif")
     encoder, tiles = fewpatch.load_model(model).encoder, fewpatch.load(slide, size_px=tiny.SIDE, tiles="all")

@@ -76,6 +76,7 @@ def test_the_training_set_itself_leaves_nothing_to_believe(model, tmp_path):
     assert "no patch is left" in found.summary() and "over patches" in found.summary()
 
 
+@pytest.mark.slow
 def test_patients_are_resampled_and_their_overlap_is_found(model, tmp_path):
     _, sheet = tiny.write_patches(tmp_path / "test", seed=1)
     patients = tmp_path / "patients.csv"

@@ -52,6 +52,7 @@ def trained(tmp_path_factory):
     return tiny.trained_model(tmp_path_factory.mktemp("private-study"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to", ["onnx", "wsinfer", "timm"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_export_gives_the_same_probabilities(tmp_path, kind, to):
@@ -95,6 +96,7 @@ def test_large_onnx_keeps_its_weights_beside_it(tmp_path, monkeypatch):
     assert run(tmp_path, "onnx", torch.rand(2, 3, 32, 32)).shape == (2, 3)
 
 
+@pytest.mark.slow
 def test_the_script_runs_without_fewpatch(trained, tmp_path):
     export(trained, tmp_path / "out", to="timm")
     pixels = tiny.patch("pink", np.random.default_rng(5))

@@ -74,6 +74,7 @@ def test_a_sheet_is_named_as_the_source_of_its_resolutions(tmp_path):
     assert inspect(tmp_path / "sheet.csv", patch_size=made.CELL).resolutions == {"0.5 µm/px from the table": 1}
 
 
+@pytest.mark.slow
 def test_torch_is_never_imported(tmp_path):
     slide = made.annotated_slide(tmp_path / "one.tif")
     code = "import sys, fewpatch; fewpatch.inspect(*sys.argv[1:], patch_size=64); assert 'torch' not in sys.modules"

@@ -164,6 +164,7 @@ def test_names_in_any_script_survive(model, slide, out):
     assert choose_font("a\U0010fffd", 20)[0] == "a[U+10FFFD]"
 
 
+@pytest.mark.slow
 def test_a_rerun_scans_only_what_changed(model, wary_model, slide, out):
     assert predict(model, slide, out).scanned == 1
     assert predict(model, slide, out).skipped == 1
@@ -255,6 +256,7 @@ def test_a_newer_scan_is_refused(model, slide, out):
         predict(model, slide, out)
 
 
+@pytest.mark.slow
 def test_a_worker_gives_the_same_result(model, slide, out, tmp_path):
     predict(model, slide, out)
     predict(model, slide, tmp_path / "spread", executor=Executor(jobs=1))
@@ -262,6 +264,7 @@ def test_a_worker_gives_the_same_result(model, slide, out, tmp_path):
     pd.testing.assert_frame_equal(here, there, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_scan_imports_no_slow_library(model, slide, out):
     code = (
         "import sys; from fewpatch.commands.predict import predict; predict(*sys.argv[1:]);"

@@ -26,6 +26,7 @@ def data(tmp_path):
     return tiny.write_patches(tmp_path / "data")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", ["proxynca", "classification"])
 def test_pretraining_hands_on_its_backbone_and_objective(data, tmp_path, objective):
     large, _ = tiny.write_patches(tmp_path / "large", per_class=2, side=80)
@@ -123,6 +124,7 @@ def test_other_files_are_never_replaced(data, tmp_path):
         train(data[0], model, recipe=tiny.recipe())
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_gradients_of_one_process(data, tmp_path):
     """Adam's first moment after one step is a tenth of the gradient. The network has no batch norm."""
     script = tmp_path / "run.py"
@@ -153,6 +155,7 @@ def test_two_ranks_give_the_gradients_of_one_process(data, tmp_path):
     assert load_model(tmp_path / "two").provenance["steps"] == 3
 
 
+@pytest.mark.slow
 def test_an_encoder_that_saw_the_data_makes_the_estimate_optimistic(data, tmp_path, caplog):
     encoder = pretrain(data[0], tmp_path / "e", recipe=tiny.recipe("weak"), patch_size=16, steps=1).path
     assert "If the folders are classes" in caplog.text

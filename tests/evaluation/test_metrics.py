@@ -41,6 +41,7 @@ def test_every_figure_matches_a_naive_loop():
     assert found.calibration_error == pytest.approx(sum(map(abs, gaps)) / 90)
 
 
+@pytest.mark.slow
 def test_intervals_match_a_naive_bootstrap_over_slides():
     rng, groups = np.random.default_rng(1), np.repeat(np.arange(40), 30)
     probabilities, targets = made(1200, 2, rng.uniform(-1, 4, 40)[groups])
@@ -106,6 +107,7 @@ def test_absent_classes_stay_out_of_the_means():
     assert scores(np.eye(3)[[0, 1]], [0, 0], CLASSES).auc is None
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @settings(max_examples=25)
 @given(st.lists(st.tuples(*[st.integers(0, 2)] * 3), min_size=1, max_size=12), st.booleans())

@@ -54,6 +54,7 @@ def test_a_model_that_magnifies_rounding_falls_back(case, monkeypatch):
     np.testing.assert_allclose(found.probabilities, expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_results_do_not_depend_on_earlier_work(case, monkeypatch):
     model, patches = random_model("resnet18", blocks=(1, 2)), case[1]
     monkeypatch.setattr(runtime, "INT8_PATCHES", 200)

@@ -60,6 +60,7 @@ def test_int8_layer_follows_channels_of_unlike_range():
     assert (Int8(layer, torch.float32)(inputs) - expected).norm() < 0.02 * expected.norm()
 
 
+@pytest.mark.slow
 @needs_int8
 @pytest.mark.parametrize(
     ("backbone", "side", "settings"),

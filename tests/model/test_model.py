@@ -29,6 +29,7 @@ def encoder(backbone, size_px, **options):
     return new_encoder(EncoderSettings(backbone=backbone, **{"input_px": (16, 64), **options}), size_px, False)
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(
     classes=st.lists(st.text(min_size=1), min_size=2, max_size=5, unique=True),

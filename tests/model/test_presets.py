@@ -48,6 +48,7 @@ def test_preset_has_its_published_size(name, millions, width, depth, tokens):
     assert (network.embed_dim, len(network.blocks), network.patch_embed.num_patches) == (width, depth, tokens)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", AS_PUBLISHED)
 @torch.no_grad()
 def test_giant_reads_a_checkpoint_of_its_makers_network(name, tmp_path, monkeypatch):

@@ -20,6 +20,7 @@ MARKUP = "<img src=x onerror=alert(1)>"
 WIDTH, HEIGHT = 448, 320  # of the generated slides
 
 expect.set_options(timeout=30_000)
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,7 @@ from fewpatch.errors import InputError
 from fewpatch.viewer import labels, session
 
 
+@pytest.mark.slow
 def test_labels_survive_a_moved_folder_a_renamed_slide_and_an_absent_one(slides, tmp_path):
     with opened(slides) as viewer:
         viewer.label("purple", viewer.row(64, 64))
@@ -26,6 +27,7 @@ def test_labels_survive_a_moved_folder_a_renamed_slide_and_an_absent_one(slides,
         assert viewer.labels() == {"z.tif@64,64": "purple", "two.tif@192,96": "pink"}
 
 
+@pytest.mark.slow
 def test_labels_keep_their_centre_at_another_size_and_a_correction_there_comes_back(slides):
     with opened(slides) as viewer:
         viewer.label("purple", viewer.row(96, 96), viewer.row(96, 128))
@@ -37,6 +39,7 @@ def test_labels_keep_their_centre_at_another_size_and_a_correction_there_comes_b
         assert viewer.labels() == {"one.tif@96,96": "pink", "one.tif@96,128": "purple"}
 
 
+@pytest.mark.slow
 def test_annotations_are_neither_doubled_nor_restored_over_a_correction(tmp_path):
     slide = made_slides.annotated_slide(tmp_path / "one.tif")
     with opened(slide) as viewer:
@@ -58,6 +61,7 @@ def test_annotations_are_neither_doubled_nor_restored_over_a_correction(tmp_path
         assert not {"one.tif@64,64", "one.tif@192,64"} & set(found)
 
 
+@pytest.mark.slow
 def test_an_image_is_known_by_its_pixels_and_at_another_size_by_its_name(tmp_path):
     folder = tiny.write_patches(tmp_path / "all")[0] / "dark"
     with opened(folder) as viewer:
@@ -112,6 +116,7 @@ def test_past_the_limit_classes_share_the_fit_and_a_click_is_in_it(tmp_path, mon
         assert now.training[0] == row and np.bincount(now.targets[now.training]).tolist() == [3, 3]
 
 
+@pytest.mark.slow
 def test_a_correction_covers_every_smaller_tile_within_it(tmp_path):
     slide = made_slides.annotated_slide(tmp_path / "one.tif")
     with opened(slide, size_px=16) as viewer:

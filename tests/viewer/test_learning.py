@@ -33,6 +33,7 @@ def is_pink(viewer):
     return (viewer.session.pool.table["x"] >= 192).to_numpy()
 
 
+@pytest.mark.slow
 def test_the_overlay_follows_the_labels_and_is_never_stored(slides):
     with opened(slides) as viewer:
         viewer.label("purple", viewer.row(64, 64))
@@ -48,6 +49,7 @@ def test_the_overlay_follows_the_labels_and_is_never_stored(slides):
         assert len(viewer.labels()) == 8
 
 
+@pytest.mark.slow
 def test_the_saved_model_gives_the_overlay_and_names_no_slide(slides):
     with opened(slides) as viewer:
         assert "two classes" in viewer.http.post("/api/model").json()["detail"]
@@ -73,6 +75,7 @@ def test_the_saved_model_gives_the_overlay_and_names_no_slide(slides):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("most_boxes", [1000, 1])
 def test_train_reads_the_exported_sheet_and_geojson(tmp_path, monkeypatch, most_boxes):
     monkeypatch.setattr(results, "MAX_BOXES", most_boxes)
@@ -105,6 +108,7 @@ def test_a_patch_folder_is_corrected_and_exported(tmp_path):
     assert load(sheet).table["label"].value_counts().to_dict() == {"dark": 7, "pale": 9, "pink": 8}
 
 
+@pytest.mark.slow
 def test_a_model_shows_its_predictions_until_there_are_labels(slides, tmp_path):
     path = tiny.trained_model(tmp_path)
     expected = classify(load_model(path), load(slides / "one.tif", size_px=SIDE, tiles="all"), "cpu").probabilities
@@ -146,6 +150,7 @@ def test_the_export_keeps_a_resolution_that_only_a_sheet_stated(tmp_path):
     assert sheet[["extent", "mpp"]].to_numpy().tolist() == [[64, 0.25]] * 2
 
 
+@pytest.mark.slow
 def test_suggestions_and_look_alikes(slides):
     with opened(slides) as viewer:
 

@@ -24,6 +24,7 @@ def home(tmp_path, monkeypatch):
     return folder
 
 
+@pytest.mark.slow
 def test_a_sheet_from_excel_gives_the_clean_sheets_model_and_scores(home, model):
     folder, clean = tiny.write_patches(home / "données", per_class=4)
     table = pd.read_csv(clean)
@@ -41,6 +42,7 @@ def test_a_sheet_from_excel_gives_the_clean_sheets_model_and_scores(home, model)
     assert contents(folder) == before
 
 
+@pytest.mark.slow
 def test_a_patch_cut_short_stops_training_and_is_counted_elsewhere(home, model):
     folder, _ = tiny.write_patches(home / "data", per_class=3)
     Image.open(folder / "pink" / "0.png").save(cut := folder / "pink" / "cut.jpg", quality=100)
@@ -59,6 +61,7 @@ def test_a_patch_cut_short_stops_training_and_is_counted_elsewhere(home, model):
     assert (ran.out + ran.err).count("cut.jpg") == 1
 
 
+@pytest.mark.slow
 def test_each_bad_slide_is_named_and_the_last_good_one_still_runs(home, model):
     slides = home / "lames"
     good = made.write_slide(slides / "z good.tif")
@@ -84,6 +87,7 @@ def test_annotations_on_bare_glass_are_a_problem(home):
     assert "bare glass" in succeed("inspect", slide, *FIELD).out
 
 
+@pytest.mark.slow
 def test_only_a_model_with_no_resolution_is_warned_of(home):
     folder, _ = tiny.write_patches(home / "data", per_class=3)
     assert "resolution" not in succeed("train", folder, "-o", "known", *NETWORK, *FIELD, *MPP).err

@@ -92,6 +92,7 @@ def test_the_reference_has_every_command_and_public_name():
     assert [name for name in fewpatch.__all__ if not re.search(rf"[`=]{name}[`(]", text)] == []
 
 
+@pytest.mark.slow
 def test_the_demo_and_the_tutorial_run_with_no_connection(tmp_path, monkeypatch):
     resolve_recipe, pretrain, page = train.resolve_recipe, demo.pretrain, ROOT / "docs" / "tutorial.md"
 

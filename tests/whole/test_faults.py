@@ -67,6 +67,7 @@ def run_with(command, at_write):
         return run(*command), len(writes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_kill_ctrl_c_and_a_full_disk_at_seeded_writes(here, name):
     command, out, rng = COMMANDS[name], here / "out", random.Random(name)
@@ -108,6 +109,7 @@ def test_a_full_disk_stops_a_cohort_at_the_first_slide(here):
     assert ran.code == 1 and ran.err.count("No space left") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["train", "compare", "search"])
 def test_damaged_caches_and_cells_are_made_again(here, name):
     out, rng = here / "out", random.Random(0)
@@ -134,6 +136,7 @@ def test_a_second_command_on_the_same_output_is_refused(here, name):
     assert second[0].code == 2 and "another fewpatch command is writing here" in second[0].err
 
 
+@pytest.mark.slow
 def test_a_killed_process_leaves_no_lock_and_its_finished_slides_are_kept(here):
     command, out = ["predict", "model", "cohort", "-o", "out"], here / "out"
     with subprocess.Popen([sys.executable, "-m", "fewpatch", *command], stdout=subprocess.DEVNULL) as process:

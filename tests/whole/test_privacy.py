@@ -99,11 +99,13 @@ def study(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_no_command_connects_or_looks_up_a_name_beyond_loopback(study):
     hosts = json.loads((study / "hosts.json").read_bytes())
     assert hosts and set(hosts) <= LOOPBACK  # the visit to the viewer shows that the watch works
 
 
+@pytest.mark.slow
 def test_files_that_get_shared_hold_no_patient_slide_or_path(study):
     files = contents(study / "shared")
     assert {"model", "encoder", "viewed", "verdict.json", "onnx/model.onnx", "timm/config.json"} < set(files)
@@ -137,6 +139,7 @@ def shows_mark(picture):
     return green.mean() > 0.05  # outlines of tissue are green too, but thin
 
 
+@pytest.mark.slow
 def test_label_and_macro_images_reach_no_report_and_no_viewer_picture(tmp_path):
     import openslide
     import viewing

@@ -33,6 +33,7 @@ def test_the_papers_schedules():
     assert rates("pi", 20, 2) == pytest.approx([1e-4] * 10 + [1e-5] * 10)
 
 
+@pytest.mark.slow
 def test_a_shorter_run_cuts_the_decay_and_a_longer_one_stretches_it():
     assert rates("paper-crc", 30, 3) == rates("paper-crc", 600, 3)[:30]
     assert rates("paper-crc", 6000, 3)[::10] == rates("paper-crc", 600, 3)
@@ -63,6 +64,7 @@ def test_balance_draws_a_rare_class_as_often(patches):
     assert np.mean([source.rows(step) == 8 for step in range(200)]) == pytest.approx(0.5, abs=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", ["classification", "proxynca", "pi", "pi-plus"])
 def test_every_objective_learns(patches, objective):
     settings = {"objective": objective, "steps": 40, "learning_rate": 3e-3, "decay": 1}
@@ -85,6 +87,7 @@ def test_a_seed_decides_the_model(patches):
     assert keys[0] == keys[1] != keys[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["paper-crc", "pi-plus", "best"])
 def test_a_stopped_run_resumes_to_the_same_bits(patches, tmp_path, monkeypatch, name):
     recipe, path = tiny.recipe(name, loop={"steps": 25, "batch": 6}), tmp_path / "checkpoint"
