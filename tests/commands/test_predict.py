@@ -28,7 +28,10 @@ TILE_MM2 = 0.016**2
 
 def regions(folder):
     features = json.loads((folder / "regions.geojson").read_bytes())["features"]
-    return {f["properties"]["classification"]["name"]: shapely.geometry.shape(f["geometry"]) for f in features}
+    return {
+        f["properties"]["classification"]["name"].removesuffix(": predicted"): shapely.geometry.shape(f["geometry"])
+        for f in features
+    }
 
 
 def drawn(letter, shift=(0, 0)):
@@ -116,7 +119,7 @@ def test_annotations_in_and_regions_out_line_up_on_a_slide_with_bounds(model, sl
     made.write_geojson(slide.with_suffix(".geojson"), annotation)
     with Slide(slide) as opened:
         assert opened.bounds[:2] == (64, 32)
-        assert read_annotations(slide.with_suffix(".geojson"), opened).regions[0].area.equals(drawn("a"))
+        assert read_annotations(slide.with_suffix(".geojson"), opened).regions[0].geometry.equals(drawn("a"))
     predict(model, slide, out)
     assert regions(out / "one")["tumour"].equals(shapely.geometry.shape(annotation["geometry"]))
     assert pd.read_csv(out / "one" / "tiles.csv")[["minx", "miny"]].min().tolist() == [64, 64]

@@ -42,7 +42,10 @@ def test_outlines_equal_the_union_of_cells(groups):
 
 def test_regions_keep_holes_and_set_unfamiliar_cells_apart():
     features = [json.loads(text) for text in region_features(heatmap("9999 ", "91?9 ", "9999 "), (100, 40))]
-    shapes = {f["properties"]["classification"]["name"]: shapely.geometry.shape(f["geometry"]) for f in features}
+    shapes = {
+        f["properties"]["classification"]["name"].removesuffix(": predicted"): shapely.geometry.shape(f["geometry"])
+        for f in features
+    }
     assert shapes["tumour"].equals(shapely.box(-100, -40, 700, 560) - shapely.box(100, 160, 500, 360))
     assert shapes["normal"].equals(shapely.box(100, 160, 300, 360))
     assert shapes["Unfamiliar*"].equals(shapely.box(300, 160, 500, 360))

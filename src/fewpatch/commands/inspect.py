@@ -18,10 +18,12 @@ from fewpatch.patches.options import DataOptions, SlideOptions
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.patches.previews import draw_preview
 from fewpatch.patches.problems import Problems
+from fewpatch.patches.sources.annotation_files import match_annotations
 from fewpatch.patches.sources.listing import list_files
 from fewpatch.patches.sources.pcam import find_pcam
 from fewpatch.patches.sources.slides import open_listed_slide
 from fewpatch.reports import contact_sheet, picture, write_report
+from fewpatch.slides.annotations.qupath import fold_class
 from fewpatch.slides.readers.images import read_header
 from fewpatch.slides.readers.pyramid import Pixels
 from fewpatch.slides.slide import Slide
@@ -211,13 +213,14 @@ def _write_report(
 ) -> Inspected:
     """Write the pictures and the report. The result has the slides' masks, and any problem met in drawing them."""
     problems = Problems(found.name, skip_bad=True, quiet=True)
-    palette = {name.casefold(): number for number, name in enumerate(patches.classes)}
+    annotation_files = match_annotations(data_path(patches), [slide.path for slide in slides])
+    palette = {fold_class(name): number for number, name in enumerate(patches.classes)}
     files, plates = list(found.slide_files), list[dict[str, object]]()
     with progress("Drawing slides", len(slides)) as advance:
         for index, slide in enumerate(slides):
             try:
                 with slide:
-                    drawn = draw_preview(slide, options, palette)
+                    drawn = draw_preview(slide, annotation_files.find(slide.path), options, palette)
             except InputError as error:
                 if files[index].patches:  # otherwise `load` has said so
                     problems.add(str(error), failed=1)

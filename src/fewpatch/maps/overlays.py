@@ -13,7 +13,7 @@ from fewpatch.slides.annotations import qupath
 from fewpatch.slides.colours import class_colours
 from fewpatch.storage.files import atomic
 
-UNFAMILIAR_CLASS = "Unfamiliar*"  # by QuPath's convention, a class that ends in * is not counted
+UNFAMILIAR_CLASS = "Unfamiliar*"  # the * is QuPath's sign for what is no class of tissue
 UNFAMILIAR_COLOUR = (128, 128, 128)
 
 _TIFF_TILE_PX = 256
@@ -24,7 +24,10 @@ def tile_features(heatmap: Heatmap, frame: tuple[int, int]) -> Iterator[str]:
     stride = heatmap.grid.stride
     x, y = heatmap.origin[0] + heatmap.columns * stride, heatmap.origin[1] + heatmap.rows * stride
     flags = {"unfamiliar": heatmap.unfamiliar}
-    return qupath.format_tiles(x, y, stride, heatmap.probabilities, heatmap.classes, measurements=flags, origin=frame)
+    colours = class_colours(len(heatmap.classes))
+    return qupath.format_tiles(
+        x, y, stride, heatmap.probabilities, heatmap.classes, colours, measurements=flags, origin=frame
+    )
 
 
 def region_features(heatmap: Heatmap, frame: tuple[int, int]) -> Iterator[str]:
@@ -39,7 +42,7 @@ def region_features(heatmap: Heatmap, frame: tuple[int, int]) -> Iterator[str]:
                 label=name,
                 colour=colour,
                 measurements={"area_mm2": round(area_mm2, 6)},
-                metadata=qupath.PREDICTION,
+                predicted=True,
                 origin=frame,
             )
 

@@ -7,6 +7,7 @@ import pandas as pd
 
 from fewpatch.console import counted, listed
 from fewpatch.patches.problems import Problems
+from fewpatch.slides.annotations.qupath import fold_class
 
 
 def unify_spelling(values: pd.Series, problems: Problems) -> pd.Series:
@@ -14,10 +15,10 @@ def unify_spelling(values: pd.Series, problems: Problems) -> pd.Series:
     values = values.map({value: " ".join(unicodedata.normalize("NFC", value).split()) for value in values.unique()})
     spellings = defaultdict(list)
     for value in values.value_counts().sort_index().sort_values(ascending=False, kind="stable").index:
-        spellings[value.casefold()].append(value)
+        spellings[fold_class(value) or value].append(value)
     merged = [f"{' and '.join(map(repr, same[1:]))} as {same[0]!r}" for same in spellings.values() if len(same) > 1]
     if merged:
-        problems.warn(f"some {values.name}s differ only in case, so read {listed(merged)}.")
+        problems.warn(f"some {values.name}s differ only in case or spaces, so read {listed(merged)}.")
     return values.map({value: same[0] for same in spellings.values() for value in same}).astype(str)
 
 

@@ -85,7 +85,7 @@ def _read_files(data: Path, options: DataOptions, problems: Problems) -> PatchSe
         at_mpp = wanted.mpp or options.fallback_mpp or min(slides["mpp"].mode(), default=DEFAULT_MPP)
         if parts:  # slides among images follow them
             size_px, at_mpp = parts[0].size_px, wanted.mpp or parts[0].mpp or at_mpp
-        parts += cut_slides(slides, options.at(size_px, float(at_mpp), wanted.whole), problems)
+        parts += cut_slides(data, slides, options.at(size_px, float(at_mpp), wanted.whole), problems)
     if not parts:
         raise problems.nothing_left()
     return join_sets(parts)

@@ -11,6 +11,7 @@ import pandas as pd
 
 from fewpatch.errors import InputError
 from fewpatch.patches.problems import Problem
+from fewpatch.slides.annotations.qupath import split_class
 from fewpatch.slides.readers.pyramid import Pixels
 from fewpatch.storage.files import digest
 
@@ -99,13 +100,18 @@ class PatchSet:
 
     def with_classes(self, classes: Sequence[str]) -> "PatchSet":
         """Number the labels by a model's classes. They are matched by name, never by position."""
-        unknown = sorted(set(self.table["label"]) - {"", *classes})
+        own_spelling = {tuple(split_class(name)): name for name in classes}  # QuPath respells grade:3 as "grade: 3"
+        renamed = {
+            label: own_spelling.get(tuple(split_class(label))) for label in set(self.table["label"]) - {"", *classes}
+        }
+        unknown = sorted(label for label, name in renamed.items() if name is None)
         if unknown:
             raise InputError(
                 f"{self.name}: the model has no class named {', '.join(map(repr, unknown))}. "
                 f"Its classes are {', '.join(map(repr, classes))}. Rename or remove those labels."
             )
-        return replace(self, classes=tuple(classes))
+        table = self.table.replace({"label": renamed}) if renamed else self.table
+        return replace(self, table=table, classes=tuple(classes))
 
     @cached_property
     def targets(self) -> Rows:

@@ -1,12 +1,14 @@
 """A slide's tissue mask with its annotations outlined, to check by eye that they line up."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import shapely
 from PIL import Image, ImageDraw
 
 from fewpatch.patches.options import SlideOptions
-from fewpatch.slides.annotations.regions import find_annotations, read_annotations
+from fewpatch.slides.annotations.qupath import fold_class
+from fewpatch.slides.annotations.regions import read_annotations
 from fewpatch.slides.colours import class_colours
 from fewpatch.slides.readers.pyramid import Colour
 from fewpatch.slides.slide import Slide
@@ -24,20 +26,19 @@ class Preview:
     legend: dict[str, Colour]
 
 
-def draw_preview(slide: Slide, options: SlideOptions, palette: dict[str, int]) -> Preview:
-    """Draw one slide. `palette` numbers the colours by case-folded class name, and gains any name that is new."""
+def draw_preview(slide: Slide, file: Path | None, options: SlideOptions, palette: dict[str, int]) -> Preview:
+    """Draw one slide and its annotation `file`. `palette` numbers the colours by folded class, and gains new ones."""
     tissue = find_tissue(slide, options.tissue)
     image = Image.fromarray(tissue_preview(slide, tissue, max_px=PREVIEW_PX))
-    file = find_annotations(slide.path)
     regions = read_annotations(file, slide, options.annotation_offset).regions if file else ()
-    numbers = {region.label: palette.setdefault(region.label.casefold(), len(palette)) for region in regions}
+    numbers = {region.label: palette.setdefault(fold_class(region.label), len(palette)) for region in regions}
     colours = class_colours(len(palette))
     legend = {label: colours[number] for label, number in sorted(numbers.items())}
     scale = image.width / slide.width, image.height / slide.height
     outlines = [
         ((shapely.get_coordinates(ring) * scale).ravel().tolist(), legend[region.label])
         for region in regions
-        for ring in shapely.get_rings(shapely.get_parts(region.area))
+        for ring in shapely.get_rings(shapely.get_parts(region.geometry))
     ]
     pen, width = ImageDraw.Draw(image), max(round(max(image.size) / 200), 1)
     for points, _ in outlines:  # a dark edge tells an annotation from the tissue's outline, whatever its colour

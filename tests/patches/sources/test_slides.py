@@ -37,7 +37,7 @@ def cut(*paths, tiles="labelled", skip_bad=False, **options):
     rows = pd.DataFrame({"id": [path.name for path in paths], "source": list(map(str, paths)), **BLANK_ROW})
     problems = Problems("slides", skip_bad)
     chosen = DataOptions(None, FieldOfView(64, 0.5), slides=SlideOptions(**options), tiles=tiles)
-    [patches] = cut_slides(rows, chosen, problems)
+    [patches] = cut_slides(paths[0], rows, chosen, problems)
     return replace(patches, table=fill_slides(patches.table), problems=tuple(problems.found))
 
 
@@ -204,3 +204,37 @@ def test_cells_from_old_qupath_are_not_regions(tmp_path):
     cell = feature("b", box(1, 1, 2, 2), objectType=None) | {"id": "PathCellObject"}
     write_geojson(tmp_path / "a.geojson", feature("a", box(1, 1, 3, 3)), cell)
     assert cut(path).table["label"].tolist() == ["a"] * 4
+
+
+@pytest.mark.parametrize("name", ["a.tif - Image0.geojson", "A.GEOJSON", "annotations/a.geojson"])
+def test_an_outlined_lesion_keeps_its_class_under_any_usual_name(tmp_path, name):
+    write_slide(tmp_path / "a.tif")
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    write_geojson(tmp_path / name, feature("b", box(3, 1, 6, 3)))
+    patches = load(tmp_path, size_px=64, slide_options=SlideOptions(unannotated="normal"))
+    assert (corners(patches, "b"), corners(patches, "normal")) == (cells("b"), cells("a"))
+
+
+@pytest.mark.parametrize("name", ["export.geojson", "a.qpdata"])
+def test_an_unused_file_is_named_and_stops_unannotated(tmp_path, name):
+    path = write_slide(tmp_path / "a.tif")
+    write_geojson(tmp_path / name, feature("b", box(3, 1, 6, 3)))
+    assert name in str(cut(path).problems[0])
+    with pytest.raises(InputError, match=name):
+        cut(path, unannotated="normal", skip_bad=True)
+
+
+def test_outlines_that_miss_the_tissue_stop_unannotated(tmp_path):
+    path = write_slide(tmp_path / "a.tif")
+    write_geojson(tmp_path / "a.geojson", feature("b", box(0, 4, 2, 5)))
+    with pytest.raises(InputError, match="bare glass"):
+        cut(path, unannotated="normal")
+
+
+def test_a_class_that_qupath_respelled_is_the_same_class(tmp_path):
+    write_slide(tmp_path / "a.tif")
+    returned = feature(None, box(3, 1, 6, 3), classification={"names": ["grade", "3"]})
+    write_geojson(tmp_path / "a.geojson", feature("grade:3", box(1, 1, 3, 3)), returned)
+    patches = load(tmp_path, size_px=64)
+    assert patches.classes == ("grade: 3",)
+    assert patches.with_classes(["normal", "grade:3"]).targets.tolist() == [1] * 10

@@ -2,6 +2,7 @@ import gzip
 import json
 import math
 import zipfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,9 +12,9 @@ from hypothesis import strategies as st
 from made_slides import box, feature, write_asap, write_geojson, write_imagescope
 
 from fewpatch.errors import InputError
-from fewpatch.slides.annotations import qupath
+from fewpatch.slides.annotations import files, qupath
 from fewpatch.slides.annotations import regions as annotations
-from fewpatch.slides.annotations.regions import find_annotations, read_annotations
+from fewpatch.slides.annotations.regions import read_annotations
 from fewpatch.slides.annotations.tile_labels import label_tiles
 from fewpatch.slides.colours import class_colours
 from fewpatch.slides.tiling import Grid
@@ -27,7 +28,7 @@ def areas(path):
     """Each class's area in tiles."""
     totals = {}
     for region in read_annotations(path).regions:
-        totals[region.label] = totals.get(region.label, 0) + region.area.area / 64**2
+        totals[region.label] = totals.get(region.label, 0) + region.geometry.area / 64**2
     return totals
 
 
@@ -38,7 +39,7 @@ def labelled(tmp_path, *features):
 
 @pytest.mark.parametrize("suffix", [".geojson", ".json", ".geojson.gz", ".geojson.zip", ".zip", ".GEOJSON"])
 @pytest.mark.parametrize("wrap", [lambda f: f, lambda f: [f], lambda f: {"features": [f]}])
-def test_every_form_of_geojson_is_found_and_read(tmp_path, suffix, wrap):
+def test_every_form_of_geojson_is_known_and_read(tmp_path, suffix, wrap):
     data = json.dumps(wrap(feature(" Tumör ", OUTER, HOLE)), ensure_ascii=False).encode("utf-8-sig")
     path = tmp_path / f"a{suffix}"
     if suffix.endswith("zip"):
@@ -46,15 +47,74 @@ def test_every_form_of_geojson_is_found_and_read(tmp_path, suffix, wrap):
             archive.writestr("a.geojson", data)
     else:
         path.write_bytes(gzip.compress(data) if suffix.endswith("gz") else data)
-    assert areas(find_annotations(tmp_path / "a.ome.tif")) == {"Tumör": 12}
+    assert files.sniff_format(path) == "readable"
+    assert areas(path) == {"Tumör": 12}
 
 
-def test_two_annotation_files_are_refused(tmp_path):
-    write_geojson(tmp_path / "a.geojson")
-    write_asap(tmp_path / "a.xml")
-    assert find_annotations(tmp_path / "b.svs") is None
-    with pytest.raises(InputError, match=r"a\.geojson and a\.xml"):
-        find_annotations(tmp_path / "a.svs")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("label", ["Tumör", "Nécrose à 5 µm"])
+def test_text_in_any_usual_encoding_is_read(tmp_path, encoding, label):
+    (tmp_path / "a.json").write_text(json.dumps([feature(label, OUTER)], ensure_ascii=False), "utf-8")
+    write_asap(tmp_path / "a.xml", (label, OUTER))
+    for path in tmp_path.iterdir():
+        path.write_text(path.read_text("utf-8"), encoding)
+        assert (files.sniff_format(path), areas(path)) == ("readable", {label: 16})
+
+
+def test_xml_is_read_in_the_encoding_that_it_declares(tmp_path):
+    path = write_asap(tmp_path / "a.xml", ("Опухоль", OUTER))
+    path.write_text('<?xml version="1.0" encoding="windows-1251"?>' + path.read_text("utf-8"), "cp1251")
+    assert areas(path) == {"Опухоль": 16}
+
+
+@pytest.mark.parametrize("as_text", [json.dumps, repr])
+def test_properties_that_became_text_are_read(tmp_path, as_text):
+    drawn = feature(None, OUTER, classification=as_text({"name": "Tumor", "color": [1, 2, 3]}))
+    predicted = feature("a", OTHER, metadata=as_text({"fewpatch": "prediction"}))
+    (region,) = read_annotations(write_geojson(tmp_path / "a.geojson", drawn, predicted)).regions
+    assert (region.label, region.colour) == ("Tumor", (1, 2, 3))
+
+
+def test_regions_keep_their_colours_and_names(tmp_path):
+    old = feature(None, OTHER, classification={"name": "b", "colorRGB": -3670016})
+    geojson = write_geojson(
+        tmp_path / "a.geojson", feature("a", OUTER, name="Core 1"), old, feature(None, HOLE, classification="c")
+    )
+    asap = write_asap(tmp_path / "a.xml", ("a", OUTER), ("b", OTHER))
+    groups = '<AnnotationGroups><Group Name="a" Color="#0102ff"/></AnnotationGroups></ASAP'
+    asap.write_text(asap.read_text().replace("Type=", 'Name="n" Color="#F4FA58" Type=').replace("</ASAP", groups))
+    scope = write_imagescope(tmp_path / "b.xml", ('a" LineColor="65281', [(OUTER, {"Text": "edge"})]))
+    found = [
+        (region.colour, region.name) for path in (geojson, asap, scope) for region in read_annotations(path).regions
+    ]
+    assert found[:3] == [((200, 0, 0), "Core 1"), ((200, 0, 0), None), (None, None)]
+    assert found[3:] == [((1, 2, 255), "n"), ((244, 250, 88), "n"), ((1, 255, 0), "edge")]
+
+
+def test_classified_points_and_lines_are_marks_moved_and_clipped_like_regions(tmp_path):
+    path = write_geojson(
+        tmp_path / "a.geojson",
+        feature("Ignore*", OUTER),
+        feature("a", 100, 100, kind="Point"),
+        feature("b", [1, 2], [3, 4], [900, 4], kind="MultiPoint"),
+        feature("c", [0, 0], [900, 0], kind="LineString"),
+        feature("d", 900, 900, kind="Point"),
+    )
+    read = read_annotations(path, SimpleNamespace(width=640, height=448), offset=(10, 20))
+    wanted = ["POINT (110 120)", "MULTIPOINT (11 22, 13 24)", "LINESTRING (10 20, 640 20)"]
+    assert [(mark.id, mark.label) for mark in read.marks] == [("2", "a"), ("3", "b"), ("4", "c")]
+    assert shapely.equals([mark.geometry for mark in read.marks], shapely.from_wkt(wanted)).all()
+    assert (read.regions, read.skipped) == ((), {"ignored": 1, "outside": 1})
+    assert [area.bounds for area in read.ignored] == [(74, 84, 330, 340)]
+
+
+@pytest.mark.parametrize("tumour", ["_0", "Tumor", "metastases"])
+def test_camelyon_groups(tmp_path, tumour):
+    path = write_asap(tmp_path / "a.xml", ("None", HOLE), (tumour, OUTER), ("None", OTHER), ("normal", box(1, 1, 2, 2)))
+    assert areas(path) == {"Tumor": 12, "normal": 1}
+    assert [area.bounds for area in read_annotations(path).undecided] == [(320, 64, 576, 256)]
+    tiles, _ = label_tiles(read_annotations(path), GRID, 640, 448)
+    assert tiles["label"].value_counts().to_dict() == {"Tumor": 11, "normal": 1}
 
 
 def test_all_that_is_skipped_is_counted(tmp_path):
@@ -63,11 +123,11 @@ def test_all_that_is_skipped_is_counted(tmp_path):
         feature(None, OUTER, classification={"names": ["Tumor", "High"]}),
         feature("Ignore*", HOLE),
         feature("Region*", box(0, 0, 3, 9)),
-        feature("a", 3, 4, kind="Point"),
+        feature(None, 3, 4, kind="Point"),
         feature(None, OTHER),
         feature("a", OTHER, objectType="cell"),
         feature("a", OTHER, objectType="tile", measurements=[{"name": "prob_a", "value": 1}]),
-        feature("a", OTHER, metadata=qupath.PREDICTION),
+        feature("a", OTHER, metadata={"fewpatch": "prediction"}),
         feature("a", [[0, 0], [1, math.nan], [1, 1]]),
         None,
     )
@@ -107,13 +167,13 @@ def test_imagescope_labels_ellipses_and_negative_regions(tmp_path):
         ("a.zip", b"PK"),
         ("a.xml", b"<Other/>"),
         ("a.xml", b"<Annotations>" * 100 + b"</Annotations>" * 100),
-        ("a.xml", b'<?xml version="1.0" encoding="none"?><Annotations/>'),
+        ("a.xml", b""),
         ("a.xml", b'<!DOCTYPE a [<!ENTITY e "text">]><Annotations>&e;</Annotations>'),
     ],
     ids=range(9),
 )
 def test_bad_and_oversized_files_are_named(tmp_path, monkeypatch, name, data):
-    monkeypatch.setattr(annotations, "MAX_ANNOTATION_BYTES", 200_000)
+    monkeypatch.setattr(files, "MAX_ANNOTATION_BYTES", 200_000)
     (tmp_path / name).write_bytes(data)
     with pytest.raises(InputError, match=name):
         read_annotations(tmp_path / name)
@@ -121,7 +181,7 @@ def test_bad_and_oversized_files_are_named(tmp_path, monkeypatch, name, data):
 
 @pytest.mark.parametrize("name, text", [("a.geojson", "[{}, {}, {}, "), ("a.xml", "<a><b/><b/><b/>")])
 def test_too_many_parts_are_refused_before_parsing(tmp_path, monkeypatch, name, text):
-    monkeypatch.setattr("fewpatch.slides.annotations.regions.MAX_NODES", 3)
+    monkeypatch.setattr("fewpatch.slides.annotations.files.MAX_NODES", 3)
     (tmp_path / name).write_text(text, encoding="utf-8")
     with pytest.raises(InputError, match="more than 3 vertices"):
         read_annotations(tmp_path / name)
@@ -174,24 +234,9 @@ def test_tiles_agree_with_exact_areas(tmp_path_factory, x, y, radius):
             assert ((left, top) in found) == (share > 0.5) or abs(share - 0.5) < 0.08
 
 
-def test_written_features_are_what_qupath_imports_and_predictions_are_not_labels(tmp_path):
-    classes = ['50% "a"', "间质"]
-    tiles = qupath.format_tiles([100, 164], [50, 50], 64, [[0.25, 0.75], [1, 0]], classes, origin=(10, 20))
-    mixed = shapely.GeometryCollection([shapely.box(10, 20, 74, 84), shapely.Point(0, 0)])
-    region = qupath.format_area(mixed, label="a", measurements={"n": np.float32(2), "bad": math.nan}, origin=(10, 20))
-    qupath.write_features(path := tmp_path / "a.geojson", [*tiles, region])
-    first, second, third = json.loads(path.read_bytes())["features"]
-    assert first["geometry"]["coordinates"] == [box(90, 30, 154, 94, 1)]
-    assert first["properties"]["classification"] == {"name": "间质", "color": list(class_colours(2)[1])}
-    assert second["properties"]["measurements"] == {'prob_50% "a"': 1, "prob_间质": 0}
-    assert third["geometry"]["type"] == "MultiPolygon" and third["properties"]["measurements"] == {"n": 2}
-    read = read_annotations(path)
-    assert read.skipped == {"predicted": 2} and read.regions[0].area.bounds == (0, 0, 64, 64)
-
-
 def test_class_colours_are_distinct_and_stable():
     assert len(set(class_colours(100))) == 100
-    assert class_colours(100)[:15] == qupath.class_colours(15)
+    assert class_colours(100)[:15] == class_colours(15)
 
 
 def test_real_exports(shared):
@@ -200,6 +245,7 @@ def test_real_exports(shared):
     asap = {"CMU-1_classification": 4, "CMU-1_detection": 23, "CMU-1_segmentation": 4}
     assert counts == {**asap, "qupath-polygon-cell-classified": 4}
     assert {why for read in found.values() for why in read.skipped} == {"no class", "not an area"}
+    assert sorted(mark.label for read in found.values() for mark in read.marks) == ["benign", "cell"]
     nuclei = read_annotations(shared / "slides/monusac_A9K0_3.xml").regions
     assert [region.label for region in nuclei] == ["Neutrophil"] * 5
-    assert nuclei[0].area.area == pytest.approx(836.5, rel=0.01)  # ImageScope's own figure
+    assert nuclei[0].geometry.area == pytest.approx(836.5, rel=0.01)  # ImageScope's own figure

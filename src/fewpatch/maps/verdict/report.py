@@ -35,7 +35,7 @@ def lesion_features(lesions: Lesions, model: VerdictModel, scan: Scan) -> Iterat
             colour=colour,
             name=f"Lesion {row.pop('lesion')}",
             measurements=row,
-            metadata=qupath.PREDICTION,
+            predicted=True,
             origin=scan.bounds[:2],
         )
 

@@ -1,5 +1,7 @@
 """Where on one slide the patches lie: tables of `x` and `y` (top-left, level-0 pixels), `label` and `region`."""
 
+from pathlib import Path
+
 import numpy as np
 import numpy.typing as npt
 import pandas as pd
@@ -7,19 +9,21 @@ import pandas as pd
 from fewpatch.errors import InputError
 from fewpatch.patches.options import DataOptions
 from fewpatch.patches.problems import Problems
-from fewpatch.slides.annotations.regions import Annotations, find_annotations, read_annotations
-from fewpatch.slides.annotations.tile_labels import find_untouched, label_tiles
+from fewpatch.slides.annotations.regions import Annotations, read_annotations
+from fewpatch.slides.annotations.tile_labels import label_tiles
+from fewpatch.slides.annotations.unannotated import check_outlined, find_untouched
 from fewpatch.slides.slide import Slide
 from fewpatch.slides.tiling import Grid
 from fewpatch.slides.tissue import TissueRule, find_tissue
 
 MAX_WHOLE_TILES_PER_SLIDE = 2000
+UNANNOTATED = "unannotated"  # the `region` of tiles that --unannotated labels
 
 
-def find_places(slide: Slide, grid: Grid, options: DataOptions, problems: Problems) -> pd.DataFrame:
-    """The annotated tiles of a slide and, if the options ask for all, the rest of its tissue."""
+def find_places(slide: Slide, file: Path | None, grid: Grid, options: DataOptions, problems: Problems) -> pd.DataFrame:
+    """The tiles that the annotation `file` labels and, if the options ask for all, the rest of its tissue."""
     unannotated, labelled_only = options.slides.unannotated, options.tiles == "labelled"
-    annotations = _open_annotations(slide, options, problems)
+    annotations = _open_annotations(slide, file, options, problems)
     places = _list_places([], [])
     if annotations is not None:
         places, notes = label_tiles(annotations, grid, slide.width, slide.height)
@@ -29,15 +33,15 @@ def find_places(slide: Slide, grid: Grid, options: DataOptions, problems: Proble
         tissue = find_tissue_places(slide, grid, options.slides.tissue, required=places.empty)
         if unannotated:
             clear = find_untouched(annotations, tissue, grid.extent) if annotations else np.ones(len(tissue), bool)
-            tissue.loc[clear, ["label", "region"]] = unannotated.strip(), "unannotated"
+            tissue.loc[clear, ["label", "region"]] = unannotated.strip(), UNANNOTATED
         places = pd.concat([places, tissue], ignore_index=True).drop_duplicates(["x", "y"])
     if labelled_only:
         places = _cap_classes(slide, places[places["label"] != ""], options, problems)
     return places
 
 
-def _open_annotations(slide: Slide, options: DataOptions, problems: Problems) -> Annotations | None:
-    unannotated, file = options.slides.unannotated, find_annotations(slide.path)
+def _open_annotations(slide: Slide, file: Path | None, options: DataOptions, problems: Problems) -> Annotations | None:
+    unannotated = options.slides.unannotated
     if file is None:
         if unannotated:
             problems.add(f"{slide.path}: has no annotation file, so all its tissue is {unannotated!r}.")
@@ -48,16 +52,8 @@ def _open_annotations(slide: Slide, options: DataOptions, problems: Problems) ->
             )
         return None
     annotations = read_annotations(file, slide, options.slides.annotation_offset)
-    if unannotated and annotations.skipped["outside"] and not annotations.regions:
-        raise InputError(
-            f"{file}: every region lies beyond the slide, so all its tissue would be {unannotated!r}. "
-            "Check that the file is this slide's, or give --annotation-offset X Y."
-        )
-    if unannotated and annotations.skipped["malformed"]:
-        raise InputError(
-            f"{file}: some objects cannot be read, so the tissue in them would be {unannotated!r}. "
-            "Draw or export them again, or leave out --unannotated."
-        )
+    if unannotated:
+        check_outlined(annotations, unannotated.strip())
     return annotations
 
 

@@ -15,9 +15,9 @@ from fewpatch.errors import InputError
 from fewpatch.patches.options import DataOptions
 from fewpatch.patches.patchset import COLUMNS, PatchSet, Rows, list_classes, split_rows
 from fewpatch.patches.problems import Problems
-from fewpatch.patches.sources.slide_places import centre_places, find_places, find_tissue_places, thin_out
+from fewpatch.patches.sources.annotation_files import AnnotationFiles, match_annotations
+from fewpatch.patches.sources.slide_places import UNANNOTATED, centre_places, find_places, find_tissue_places, thin_out
 from fewpatch.patches.sources.slide_reader import SlideReader
-from fewpatch.slides.annotations.regions import find_annotations
 from fewpatch.slides.slide import Slide
 from fewpatch.slides.tiling import Grid, make_grid, reading_order
 from fewpatch.slides.tissue import TissueRule
@@ -27,14 +27,16 @@ DEFAULT_MPP, DEFAULT_SIZE_PX = 0.5, 160
 MAX_CHECKED_TILES = 5000  # unlabelled tiles are tried on opening only up to this many in all: it reads each once more
 _CHECK_BATCH = 64
 _GLASS_RANGE = 8  # grey levels
+_GLASS_LEVEL = 200  # the least green of bare glass
 
 
-def cut_slides(rows: pd.DataFrame, options: DataOptions, problems: Problems) -> list[PatchSet]:
-    """The patches that rows of `list_files` name: one set, or none if no slide could be used.
+def cut_slides(data: Path, rows: pd.DataFrame, options: DataOptions, problems: Problems) -> list[PatchSet]:
+    """The patches that rows of `list_files` name in `data`: one set, or none if no slide could be used.
 
     A row with a position gives that patch, and these keep their order. A row with none gives the slide's tiles.
     """
     size_px, at_mpp = options.field_of_view.size_px or DEFAULT_SIZE_PX, options.field_of_view.mpp or DEFAULT_MPP
+    annotation_files = _find_annotation_files(data, rows, options, problems)
     opened = []
     # All are opened first, so that a bad one is named before the long work.
     for (source, mpp, _), own_rows in rows.groupby(["source", "mpp", rows["x"] < 0], sort=False, dropna=False):
@@ -49,7 +51,8 @@ def cut_slides(rows: pd.DataFrame, options: DataOptions, problems: Problems) -> 
                 if own_rows["x"].iloc[0] >= 0:
                     places = centre_places(slide, own_rows, grid.extent)
                 else:
-                    places = _tile_whole_slide(slide, grid, size_px, own_rows, options, problems)
+                    file = annotation_files.find(slide.path)
+                    places = _tile_whole_slide(slide, file, grid, size_px, own_rows, options, problems)
                 table = _describe_places(slide, places, grid.extent, names[slide.path])
                 check_all = len(table) <= unchecked
                 unchecked -= len(table) if check_all else 0
@@ -76,6 +79,19 @@ def tile_slide(slide: Slide, size_px: int, at_mpp: float, stride_px: int, rule: 
     return grid, _make_set([slide], [_describe_places(slide, places, grid.extent, slide.path.name)], size_px, at_mpp)
 
 
+def _find_annotation_files(data: Path, rows: pd.DataFrame, options: DataOptions, problems: Problems) -> AnnotationFiles:
+    """The files of the slides that are named with no position. One that goes unused may outline any slide's lesion."""
+    slides = [Path(source) for source in rows["source"][rows["x"] < 0].unique()]
+    found = match_annotations(data, slides)
+    unannotated = options.slides.unannotated
+    if unannotated and found.unused:
+        causes = " Also, ".join(found.describe_unused())
+        raise InputError(f"{problems.name}: with --unannotated, outlined lesions would be {unannotated!r}: {causes}")
+    for cause in found.describe_unused():
+        problems.warn(cause)
+    return found
+
+
 def _lay_grid(slide: Slide, size_px: int, at_mpp: float, stride_px: int | None = None) -> Grid:
     grid = make_grid(slide, size_px, at_mpp, stride_px)
     if min(slide.width, slide.height) < grid.extent:
@@ -87,18 +103,24 @@ def _lay_grid(slide: Slide, size_px: int, at_mpp: float, stride_px: int | None =
 
 
 def _tile_whole_slide(
-    slide: Slide, grid: Grid, size_px: int, rows: pd.DataFrame, options: DataOptions, problems: Problems
+    slide: Slide,
+    file: Path | None,
+    grid: Grid,
+    size_px: int,
+    rows: pd.DataFrame,
+    options: DataOptions,
+    problems: Problems,
 ) -> pd.DataFrame:
     """The places of a slide that is named with no position. Its label covers all tissue, unless it is annotated."""
     row = rows.iloc[0]
     if rows["label"].nunique() > 1:
         raise InputError(f"{problems.name}: {row['id']} has two labels and no x and y. Keep one, or give positions.")
-    if row["label"] and find_annotations(slide.path):
+    if row["label"] and file:
         problems.warn(f"the annotations of {row['id']} overrule the table's label.")
     elif row["label"]:
         options = replace(options, slides=replace(options.slides, unannotated=row["label"]))
     whole = options.field_of_view.whole
-    places = find_places(slide, grid, replace(options, tiles="all") if whole else options, problems)
+    places = find_places(slide, file, grid, replace(options, tiles="all") if whole else options, problems)
     places = _sort_for_reading(slide, places, grid, size_px)
     if whole:
         places = thin_out(places, options.sampling_seed)
@@ -137,13 +159,14 @@ def _drop_unreadable(
     labelled = (table["label"] != "").to_numpy()
     wanted = np.flatnonzero(labelled | check_all)
     trial = _make_set([slide], [table.iloc[wanted].assign(label="")], size_px, slide.mpp)
-    unreadable, unscanned, textured = np.zeros((3, len(table)), bool)
+    unreadable, unscanned, textured, bright = np.zeros((4, len(table)), bool)
 
     def check(batch: Rows) -> None:
         pixels, valid = trial.read_checked(batch)
         rows = wanted[batch]
         unreadable[rows] = ~valid
         textured[rows] = np.ptp(pixels[:, ::4, ::4, 1], axis=(1, 2)) > _GLASS_RANGE
+        bright[rows] = pixels[:, 0, 0, 1] >= _GLASS_LEVEL
         for row, patch in zip(rows[valid], pixels[valid], strict=True):
             unscanned[row] = labelled[row] and not textured[row] and (patch == slide.background).all()
 
@@ -152,6 +175,13 @@ def _drop_unreadable(
         if lost.any():
             x, y = table[["x", "y"]].iloc[lost.argmax()]
             problems.add(f"{slide.path}: left out patches that {why}: {lost.sum():,}, the first at x = {x}, y = {y}.")
+    implied = (table["region"] == UNANNOTATED).to_numpy()
+    drawn, glass = labelled & ~implied, unscanned | (bright & ~textured)
+    if implied.any() and drawn.any() and glass[drawn].all():
+        raise InputError(
+            f"{slide.path}: every outline lies on bare glass, so the tissue that they mean would be unannotated. "
+            "Check that the annotations are this slide's, and whether they need --annotation-offset."
+        )
     kept = ~(unreadable | unscanned)
     if (kept & labelled).any() and not textured[labelled].any():
         problems.add(

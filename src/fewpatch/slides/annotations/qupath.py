@@ -14,10 +14,10 @@ import numpy.typing as npt
 import shapely
 
 from fewpatch.slides.annotations.shapes import Geometry, keep_areas
-from fewpatch.slides.colours import class_colours
 from fewpatch.storage.files import atomic
 
-PREDICTION = {"fewpatch": "prediction"}  # metadata of features that must never be read back as labels
+# The last part of a prediction's class. The class is all that outlives "Split annotations" and an export from 0.4.
+PREDICTED = "predicted"
 
 _CHUNK = 10_000
 
@@ -26,8 +26,21 @@ def _to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 
 
-def _describe_class(label: str, colour: Sequence[int]) -> dict[str, object]:
-    return {"name": label, "color": [int(value) for value in colour]}  # QuPath throws on a name with no colour
+def split_class(label: str) -> list[str]:
+    """The parts of a class as QuPath reads them: `grade:3` and `grade: 3` are both "grade" and "3"."""
+    return [" ".join(part.split()) for part in label.split(":") if part.strip()]
+
+
+def fold_class(label: str) -> str:
+    """What is the same in all spellings of one class, whatever their case and the spaces around their colons."""
+    return ":".join(split_class(label.casefold()))
+
+
+def _describe_class(label: str, colour: Sequence[int], predicted: bool) -> dict[str, object]:
+    # QuPath loses the whole file over a blank part, a line break, or a name with no colour.
+    parts = split_class(label) or ["_"]
+    name = ": ".join([*parts, PREDICTED] if predicted else parts)
+    return {"name": name, "color": [int(value) for value in colour]}
 
 
 def format_area(
@@ -35,21 +48,26 @@ def format_area(
     *,
     label: str | None = None,
     colour: Sequence[int] = (128, 128, 128),
-    object_type: str = "annotation",
+    predicted: bool = False,
     name: str | None = None,
     measurements: Mapping[str, float] | None = None,
-    metadata: Mapping[str, str] | None = None,
     origin: Sequence[float] = (0, 0),
 ) -> str:
-    """One area as a feature. Measurements that are not finite are left out."""
+    """One area as an annotation. Measurements that are not finite are left out.
+
+    A `predicted` area has the class `<label>: predicted`, which is never read as a label. It is locked, so that a
+    correction with the brush starts a new annotation.
+    """
     properties = {
-        "objectType": object_type,
+        "objectType": "annotation",
         "name": name,
-        "classification": _describe_class(label, colour) if label else None,
+        "classification": _describe_class(label, colour, predicted) if label else None,
+        "isLocked": predicted,
         "measurements": {key: float(value) for key, value in (measurements or {}).items() if math.isfinite(value)},
-        "metadata": dict(metadata or {}),
     }
-    outline = shapely.to_geojson(shapely.transform(keep_areas(geometry), lambda xy: xy - origin))
+    # QuPath 0.4 and 0.5 throw on a MultiPolygon of one part, and later versions may on an invalid outline.
+    valid = geometry if geometry.is_valid else shapely.make_valid(geometry, method="structure")
+    outline = shapely.to_geojson(shapely.transform(keep_areas(valid), lambda xy: xy - origin))
     stated = {key: value for key, value in properties.items() if value}
     return f'{{"type":"Feature","geometry":{outline},"properties":{_to_json(stated)}}}'
 
@@ -60,14 +78,15 @@ def format_tiles(
     extent: int,
     probabilities: npt.ArrayLike,
     classes: Sequence[str],
+    colours: Sequence[Sequence[int]],
     *,
     measurements: Mapping[str, npt.ArrayLike] | None = None,
     origin: Sequence[int] = (0, 0),
 ) -> Iterator[str]:
     """Predicted tiles from their top-left corners and (n, classes) probabilities.
 
-    Each has its likeliest class, in the colours of `class_colours`, and a `prob_<class>` measurement for every class.
-    `measurements` adds others, each with a number for every tile.
+    Each is locked, and has its likeliest class as `<class>: predicted`, that class's RGB from `colours`, and a
+    `prob_<class>` measurement for every class. `measurements` adds others, each with a number for every tile.
     """
     shares, extra = np.asarray(probabilities), measurements or {}
     values = np.column_stack([shares, *extra.values()])
@@ -78,12 +97,12 @@ def format_tiles(
     corners = left, top, right, top, right, bottom, left, bottom, left, top
     forms = {f"prob_{name}": "%.4f" for name in classes} | dict.fromkeys(extra, "%g")
     measured = ",".join(f"{_to_json(name).replace('%', '%%')}:{form}" for name, form in forms.items())
-    described = map(_describe_class, classes, class_colours(len(classes)))
+    described = (_describe_class(name, colour, predicted=True) for name, colour in zip(classes, colours, strict=True))
     classifications = [_to_json(description).replace("%", "%%") for description in described]
     templates = [
         '{"type":"Feature","geometry":{"type":"Polygon","coordinates":[[[%d,%d],[%d,%d],[%d,%d],[%d,%d],[%d,%d]]]},'
         f'"properties":{{"objectType":"tile","classification":{classification},'
-        f'"measurements":{{{measured}}},"metadata":{_to_json(PREDICTION)}}}}}'
+        f'"isLocked":true,"measurements":{{{measured}}}}}}}'
         for classification in classifications
     ]
     for start in range(0, len(shares), _CHUNK):

@@ -1,9 +1,5 @@
 """Annotations: the labelled regions of one slide in level-0 pixels, with a count of all that was skipped."""
 
-import gzip
-import itertools
-import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,47 +9,58 @@ import numpy as np
 import shapely
 
 from fewpatch.errors import InputError
-from fewpatch.slides.annotations.geojson import parse_geojson
-from fewpatch.slides.annotations.shapes import Geometry, Shape, Skip, keep_areas
-from fewpatch.slides.annotations.xml_formats import parse_xml
-from fewpatch.slides.slide import Slide, slide_name
+from fewpatch.slides.annotations.files import is_xml, read_shapes
+from fewpatch.slides.annotations.shapes import Geometry, Shape, Skip, is_nested, keep_areas
+from fewpatch.slides.readers.pyramid import Colour
+from fewpatch.slides.slide import Slide
 
-ANNOTATION_SUFFIXES = (".geojson", ".geojson.gz", ".geojson.zip", ".xml", ".json", ".json.gz", ".json.zip", ".zip")
-MAX_ANNOTATION_BYTES = 256 << 20  # after unpacking
-MAX_SHAPES = 1_000_000
-MAX_NODES = 10_000_000  # XML tags, or JSON lists and objects: about one for each vertex
 MAX_OVERLAPS = 500_000  # pairs of shapes whose boxes meet
-NESTED_SHARE = 0.9  # of a region's area; outlines drawn by hand stray a little over the edge
 
-_READ_ERRORS = OSError, EOFError, LookupError, RuntimeError, SyntaxError, ValueError, zipfile.BadZipFile, zlib.error
 _SKIPPED: dict[Skip, str] = {
-    "not an area": "points and lines",
+    "not an area": "rulers, arrows, and points and lines with no class",
     "no class": "regions with no class",
-    "ignored": "regions whose class ends in *",
+    "ignored": "objects whose class ends in *",
     "predicted": "fewpatch's own predictions, which are not labels",
     "detection": "cells and other detections",
     "malformed": "objects whose outline or class cannot be read",
     "excluded": "regions that an exclusion covers wholly",
-    "outside": "regions beyond the slide (is this the wrong slide, or is --annotation-offset needed?)",
+    "outside": "objects beyond the slide (is this the wrong slide, or is --annotation-offset needed?)",
 }
 
 
 @dataclass(frozen=True)
 class Region:
-    """A labelled area. `id` is its place in the file, from 1."""
+    """A labelled area, point or line, in level-0 pixels.
+
+    `id` is its place in the file, from 1. `colour` is the RGB that the file gives its class, and `name` its own name.
+    """
 
     id: str
     label: str
-    area: Geometry
+    geometry: Geometry
+    colour: Colour | None = None
+    name: str | None = None
 
 
 @dataclass(frozen=True)
 class Annotations:
-    """`undecided` are areas that were drawn but given no class to learn: they are not unannotated tissue either."""
+    """What one file says of its slide, in level-0 pixels.
+
+    Attributes:
+        regions: The classified areas, without their holes and exclusions.
+        marks: The classified points and lines. They neither cut areas nor are cut by them.
+        ignored: The areas of class `Ignore*`.
+        undecided: All areas that were drawn but given no class to learn. They are not unannotated tissue either.
+        pointers: Other things that may point at a lesion: points and lines with no class, and classified detections.
+        skipped: How many objects gave no label, by cause.
+    """
 
     path: Path
     regions: tuple[Region, ...]
+    marks: tuple[Region, ...]
+    ignored: tuple[Geometry, ...]
     undecided: tuple[Geometry, ...]
+    pointers: tuple[Shape, ...]
     skipped: Counter[Skip]
 
     def notes(self) -> list[str]:
@@ -61,123 +68,60 @@ class Annotations:
         return [f"skipped {what}: {self.skipped[why]:,}." for why, what in _SKIPPED.items() if self.skipped[why]]
 
 
-def find_annotations(slide_path: Path) -> Path | None:
-    """The annotation file beside a slide: for a.ome.tif, one named a.ome, a.ome.tif or a. Two are refused."""
-    name = slide_name(slide_path)
-    stems = dict.fromkeys([name, slide_path.name, name.removesuffix(".ome")])
-    found: list[Path] = []
-    for suffix, stem in itertools.product(ANNOTATION_SUFFIXES, stems):
-        spellings = (slide_path.with_name(stem + spelling) for spelling in (suffix, suffix.upper()))
-        found += itertools.islice(filter(Path.is_file, spellings), 1)
-    # A bare .json or .zip is as often a scanner's sidecar or the packed slide, so it yields to the others.
-    found = [path for path in found if path.suffix.lower() != ".zip" or _packs_annotations(path)]
-    certain = [path for path in found if ".geojson" in path.name.lower() or path.suffix.lower() == ".xml"]
-    found = certain or found
-    if len(found) > 1:
-        names = " and ".join(path.name for path in found)
-        raise InputError(f"{slide_path}: both {names} could be its annotations. Keep one beside it.")
-    return found[0] if found else None
-
-
-def _packs_annotations(path: Path) -> bool:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return bool(_list_members(archive))
-    except _READ_ERRORS:
-        return True  # reading it will say what is wrong
-
-
-def _list_members(archive: zipfile.ZipFile) -> list[str]:
-    names = archive.namelist()
-    return [name for name in names if name.lower().endswith((".geojson", ".json")) and "__MACOSX" not in name]
-
-
-def _unpack(path: Path) -> bytes:
-    suffix = path.suffix.lower()
-    if suffix == ".zip":
-        with zipfile.ZipFile(path) as archive:
-            names = _list_members(archive)
-            if len(names) != 1:
-                raise ValueError(f"it packs {len(names)} GeoJSON files, not one")
-            if archive.getinfo(names[0]).compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                raise ValueError("it is not packed by the usual deflate method")  # the others unpack without bound
-            with archive.open(names[0]) as member:
-                data = member.read(MAX_ANNOTATION_BYTES + 1)
-    else:
-        with gzip.open(path) if suffix == ".gz" else path.open("rb") as file:
-            data = file.read(MAX_ANNOTATION_BYTES + 1)
-    if len(data) > MAX_ANNOTATION_BYTES:
-        raise ValueError(f"it holds more than {MAX_ANNOTATION_BYTES >> 20} MB")
-    return data
-
-
-def _read_shapes(path: Path) -> list[Shape]:
-    try:
-        parse, openings = (parse_xml, b"<") if path.suffix.lower() == ".xml" else (parse_geojson, b"[{")
-        data = _unpack(path)
-        if sum(map(data.count, openings)) > MAX_NODES:  # counted first, since parsing takes 100 bytes for each
-            raise ValueError(f"it holds more than {MAX_NODES:,} vertices and other parts")
-        shapes = list(itertools.islice(parse(data), MAX_SHAPES + 1))
-        if len(shapes) > MAX_SHAPES:
-            raise ValueError(f"it holds more than {MAX_SHAPES:,} objects")
-    except _READ_ERRORS as error:
-        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
-        raise InputError(
-            f"{path}: cannot be read as annotations ({cause}). Export the annotations again, without detections, "
-            "as QuPath GeoJSON, ASAP XML or ImageScope XML; or move this file away from the slide."
-        ) from error
-    return shapes
-
-
 def read_annotations(path: Path, slide: Slide | None = None, offset: tuple[float, float] | None = None) -> Annotations:
-    """Read regions with their holes and exclusions cut out, clipped to the slide if one is given.
+    """Read a file of QuPath, ASAP or ImageScope. InputError if it is none of them, damaged or too large.
 
-    `offset` is added to every point. By default that is the slide's bounds for GeoJSON, since QuPath measures from
-    them, and nothing for XML.
+    Args:
+        path: The annotation file.
+        slide: If given, regions and marks are clipped to it.
+        offset: Level-0 (x, y) added to every point. By default that is the slide's bounds for GeoJSON, since QuPath
+            measures from them, and nothing for XML.
     """
     if offset is None:
-        offset = slide.bounds[:2] if slide and path.suffix.lower() != ".xml" else (0, 0)
+        offset = slide.bounds[:2] if slide and not is_xml(path) else (0, 0)
+    shapes = read_shapes(path)
+    if any(offset):
+        moved = shapely.transform([shape.geometry for shape in shapes], lambda xy: xy + offset)
+        shapes = [replace(shape, geometry=geometry) for shape, geometry in zip(shapes, moved, strict=True)]
     skipped: Counter[Skip] = Counter()
-    drawn: dict[int, Shape] = {}
-    undecided: list[Geometry] = []
-    exclusions: list[Shape] = []
-    for number, shape in enumerate(_read_shapes(path), 1):
-        if shape.area is None or not shape.area.area:
+    labelled: dict[int, Shape] = {}
+    undecided, exclusions, pointers = [], [], []
+    for number, shape in enumerate(shapes, 1):
+        if shape.label and not (shape.skip or shape.excludes or shape.geometry.is_empty):
+            labelled[number] = shape
+        elif not shape.geometry.area:
             skipped[shape.skip or "not an area"] += 1
-            continue
-        if any(offset):
-            shape = replace(shape, area=shapely.transform(shape.area, lambda xy: xy + offset))
-        if shape.excludes:
-            exclusions.append(shape)
-        if shape.skip or not (shape.label or shape.excludes):
-            skipped[shape.skip or "no class"] += 1
-            undecided.append(shape.area)
-        elif not shape.excludes:
-            drawn[number] = shape
+            if not (shape.geometry.is_empty or shape.excludes or shape.skip == "ignored"):
+                pointers.append(shape)
+        else:
+            if shape.excludes:
+                exclusions.append(shape)
+            if shape.skip or not shape.excludes:
+                skipped[shape.skip or "no class"] += 1
+                undecided.append(shape.geometry)
 
     frame = shapely.box(0, 0, slide.width, slide.height) if slide else None
-    regions = []
-    near = find_neighbours(path, [shape.area for shape in drawn.values()], [shape.area for shape in exclusions])
-    for (number, shape), others in zip(drawn.items(), near, strict=True):
-        area: Geometry = shape.area
-        cuts = [exclusions[i].area for i in others if exclusions[i].layer in (None, shape.layer)]
-        cuts = [cut for cut in cuts if not is_nested(area, cut)]  # an island drawn inside an exclusion stays
-        if cuts:
-            area = area.difference(shapely.union_all(cuts))
-        on_slide = area if frame is None or frame.covers(area) else area.intersection(frame)
+    regions, marks = [], []
+    uncovered = _cut_exclusions(path, list(labelled.values()), exclusions)
+    for (number, shape), geometry in zip(labelled.items(), uncovered, strict=True):
+        on_slide = geometry if frame is None or frame.covers(geometry) else geometry.intersection(frame)
         if on_slide.area:
-            regions.append(Region(str(number), shape.label, keep_areas(on_slide)))
+            regions.append(Region(str(number), shape.label, keep_areas(on_slide), shape.colour, shape.name))
+        elif not (shape.geometry.area or on_slide.is_empty):
+            marks.append(Region(str(number), shape.label, on_slide, shape.colour, shape.name))
         else:
-            skipped["outside" if area.area else "excluded"] += 1
-    return Annotations(path, tuple(regions), tuple(undecided), skipped)
+            skipped["excluded" if geometry.is_empty else "outside"] += 1
+    ignored = tuple(shape.geometry for shape in exclusions if shape.skip == "ignored")
+    return Annotations(path, tuple(regions), tuple(marks), ignored, tuple(undecided), tuple(pointers), skipped)
 
 
-def is_nested(inner: Geometry, outer: Geometry) -> bool:
-    """Whether `inner` is clearly the smaller and lies within `outer`."""
-    if inner.area >= NESTED_SHARE * outer.area:
-        return False
-    shapely.prepare(outer)
-    return bool(outer.covers(inner) or outer.intersection(inner).area >= NESTED_SHARE * inner.area)
+def _cut_exclusions(path: Path, shapes: list[Shape], exclusions: list[Shape]) -> Iterator[Geometry]:
+    """What is left of each shape. Points and lines stay whole, and so does an island drawn inside an exclusion."""
+    touching = find_neighbours(path, [shape.geometry for shape in shapes], [cut.geometry for cut in exclusions])
+    for shape, near in zip(shapes, touching, strict=True):
+        cuts = [exclusions[i].geometry for i in near if exclusions[i].layer in (None, shape.layer)]
+        cuts = [cut for cut in cuts if shape.geometry.area and not is_nested(shape.geometry, cut)]
+        yield shape.geometry.difference(shapely.union_all(cuts)) if cuts else shape.geometry
 
 
 def find_neighbours(path: Path, areas: Sequence[Geometry], others: Sequence[Geometry]) -> Iterator[list[int]]:

@@ -4,12 +4,11 @@ import math
 from collections import Counter
 
 import numpy as np
-import numpy.typing as npt
 import pandas as pd
 import shapely
 
-from fewpatch.slides.annotations.regions import Annotations, Region, find_neighbours, is_nested
-from fewpatch.slides.annotations.shapes import Geometry
+from fewpatch.slides.annotations.regions import Annotations, Region, find_neighbours
+from fewpatch.slides.annotations.shapes import Geometry, is_nested
 from fewpatch.slides.tiling import Grid, Ints
 
 MIN_TILE_SHARE = 0.5  # of a tile that a region must cover, besides its centre
@@ -63,23 +62,13 @@ def label_tiles(annotations: Annotations, grid: Grid, width: int, height: int) -
     return kept, notes
 
 
-def find_untouched(annotations: Annotations, patches: pd.DataFrame, extent: int) -> npt.NDArray[np.bool_]:
-    """Which of these patches (x, y) overlap nothing that was drawn."""
-    x, y = patches["x"].to_numpy(), patches["y"].to_numpy()
-    tree = shapely.STRtree(shapely.box(x + 0.5, y + 0.5, x + extent - 0.5, y + extent - 0.5))
-    clear = np.ones(len(patches), bool)
-    for area in (*(region.area for region in annotations.regions), *annotations.undecided):
-        clear[tree.query(area, predicate="intersects")] = False
-    return clear
-
-
 def _fits_a_patch(area: Geometry, extent: int) -> bool:
     left, top, right, bottom = area.bounds
     return bool(max(right - left, bottom - top) <= _SLACK * extent)
 
 
 def _is_patch_box(region: Region, extent: int) -> bool:
-    return region.area.area * _SLACK**2 >= extent**2 and _fits_a_patch(region.area, extent)
+    return region.geometry.area * _SLACK**2 >= extent**2 and _fits_a_patch(region.geometry, extent)
 
 
 def _settle_overlaps(annotations: Annotations, extent: int) -> tuple[list[Geometry], list[Geometry]]:
@@ -88,19 +77,19 @@ def _settle_overlaps(annotations: Annotations, extent: int) -> tuple[list[Geomet
     A region nested in another keeps its area. So does a box of one patch, which labels that very patch.
     """
     regions = annotations.regions
-    areas = [region.area for region in regions]
+    areas = [region.geometry for region in regions]
     if len({region.label for region in regions}) < 2:
         return areas, []
     settled, contested = [], []
     for index, near in enumerate(find_neighbours(annotations.path, areas, areas)):
         region = regions[index]
-        rivals = [i for i in near if regions[i].label != region.label and not is_nested(region.area, areas[i])]
+        rivals = [i for i in near if regions[i].label != region.label and not is_nested(region.geometry, areas[i])]
         if not rivals or _is_patch_box(region, extent):
-            settled.append(region.area)
+            settled.append(region.geometry)
             continue
-        settled.append(region.area.difference(shapely.union_all([areas[i] for i in rivals])))
-        equals = [areas[i] for i in rivals if not is_nested(areas[i], region.area)]
-        contested.append(region.area.intersection(shapely.union_all(equals)))
+        settled.append(region.geometry.difference(shapely.union_all([areas[i] for i in rivals])))
+        equals = [areas[i] for i in rivals if not is_nested(areas[i], region.geometry)]
+        contested.append(region.geometry.intersection(shapely.union_all(equals)))
     return settled, [part for part in shapely.get_parts(np.array(contested, dtype=object)) if part.area]
 
 
