@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tifffile
-from made_slides import corrupt_tile, picture, unscan, write_slide
+from made_slides import corrupt_tile, picture, unscan, write_leica, write_slide
 from PIL import Image
 
 from fewpatch.errors import InputError
@@ -71,6 +71,21 @@ def test_a_stated_resolution_wins_with_a_warning(tmp_path, caplog):
     assert "0.499" in caplog.text
     with pytest.raises(InputError, match="--mpp nan"):
         Slide(path, float("nan"))
+
+
+def test_a_given_resolution_can_override_the_stated_one(tmp_path, caplog):
+    path = write_slide(tmp_path / "a.tif", mpp=None, resolution=(2e3, 1e3), resolutionunit="CENTIMETER")
+    slide = Slide(path, 0.5, override=True)
+    assert (slide.mpp, slide.states_mpp, caplog.text) == (0.5, False, "")
+    assert Slide(write_slide(tmp_path / "b.tif"), None, override=True).mpp == 0.5
+
+
+def test_qupath_measures_from_a_scanners_bounds_but_not_from_a_sparse_tiffs(tmp_path):
+    sparse = Slide(unscan(write_slide(tmp_path / "a.tif"), 64, 32, 384, 256))
+    assert (sparse.bounds[:2], sparse.qupath_origin) == ((64, 32), (0, 0))
+    leica = Slide(write_leica(tmp_path / "a.scn", PIXELS, 64, 32))
+    assert (leica.bounds, leica.qupath_origin, leica.mpp) == ((64, 32, WIDTH - 64, HEIGHT - 32), (64, 32), 0.5)
+    assert np.array_equal(whole(leica)[32:, 64:], PIXELS[32:, 64:])
 
 
 def test_pixels_that_are_not_square_are_refused(tmp_path):
@@ -143,12 +158,6 @@ def test_ome_tiff_has_its_pyramid_and_resolution_and_never_its_label(tmp_path, l
     assert (slide.mpp, slide.downsamples) == (0.25, (1, 4))
     assert np.array_equal(whole(slide), PIXELS)
     assert np.array_equal(slide.thumbnail(112), 255 - PIXELS[::4, ::4])
-
-
-def test_fluorescence_is_refused(tmp_path):
-    tifffile.imwrite(tmp_path / "a.ome.tif", np.zeros((5, 64, 64), np.uint16), tile=(32, 32))
-    with pytest.raises(InputError, match="brightfield"):
-        Slide(tmp_path / "a.ome.tif", 0.5)
 
 
 def test_a_label_page_is_never_a_level(tmp_path):

@@ -21,7 +21,9 @@ def kept(path, size_px=64, rule="detect"):
     return set(zip(x.tolist(), y.tolist(), strict=True))
 
 
-@pytest.mark.parametrize("tint", [(1, 1, 1), (0.94, 0.88, 0.94), (1, 0.98, 0.9)])
+@pytest.mark.parametrize(
+    "tint", [(1, 1, 1), (0.94, 0.88, 0.94), (1, 0.98, 0.9), (0.97, 0.9, 0.75), (0.86, 0.92, 1), (0.7, 0.66, 0.6)]
+)
 def test_tissue_is_kept_and_glass_of_any_tint_is_not(tmp_path, tint):
     pixels = (picture() * tint).astype(np.uint8)
     assert kept(write_slide(tmp_path / "a.tif", pixels, compression="jpeg")) == cells()
@@ -50,6 +52,58 @@ def test_other_stains_are_tissue(tmp_path, stain):
     pixels = picture()
     pixels[192:256, 256:320] = stain
     assert kept(write_slide(tmp_path / "a.tif", pixels)) == cells() | {(256, 192)}
+
+
+def test_yellowing_along_one_edge_is_glass(tmp_path):
+    pixels = picture()
+    pixels[256:] = (240, 228, 200)
+    assert kept(write_slide(tmp_path / "a.tif", pixels)) == cells()
+
+
+def mottled(densities):
+    """8 by 8 tiles of 128 px: a margin of glass around tissue with one stain, of these densities in RGB."""
+    rng = np.random.default_rng(0)
+    grains = [Image.fromarray(rng.normal(0.35, 0.12, (count, count)).astype(np.float32)) for count in (96, 12)]
+    amount = sum(np.asarray(grain.resize((768, 768), Image.Resampling.NEAREST)) for grain in grains).clip(0.1)
+    return np.pad(244 * np.exp(-amount[..., None] * densities), ((128, 128), (128, 128), (0, 0)), constant_values=244)
+
+
+MOTTLED = {(x, y) for x in range(128, 896, 128) for y in range(128, 896, 128)}
+H_AND_E = (0.6, 1.3, 0.6)
+
+
+@pytest.mark.parametrize(
+    "densities",
+    [(1.5, 1, 0.35), (1.8, 0.7, 0.3), (1.5, 0.6, 0.9), (0.6, 0.45, 0.2), (1.5, 2, 2.6)],
+    ids=["aniline blue", "Alcian blue", "light green", "haematoxylin", "dark DAB"],
+)
+def test_a_stain_of_an_inks_colour_is_tissue(tmp_path, densities):
+    assert kept(write_slide(tmp_path / "a.tif", mottled(densities).astype(np.uint8), tile=256), 128) == MOTTLED
+
+
+@pytest.mark.parametrize("ink", [(20, 110, 70), (30, 60, 160), (60, 60, 65), (20, 20, 20)])
+def test_ink_on_tissue_is_left_out(tmp_path, ink):
+    pixels = mottled(H_AND_E)
+    pixels[384:640, 256:768] *= np.divide(ink, 255)
+    inked = {(x, y) for x in range(256, 768, 128) for y in (384, 512)}
+    assert kept(write_slide(tmp_path / "a.tif", pixels.astype(np.uint8), tile=256), 128) == MOTTLED - inked
+
+
+def test_a_slide_that_seems_all_under_ink_is_refused(tmp_path):
+    pixels = mottled(H_AND_E)
+    pixels[128:896, 128:896] *= (0.3, 0.8, 0.7)
+    path = write_slide(tmp_path / "a.tif", pixels.astype(np.uint8), tile=256)
+    with pytest.raises(InputError, match=r"a\.tif.*keep-ink"):
+        kept(path, 128)
+    assert kept(path, 128, "keep-ink") == MOTTLED
+
+
+def test_fluorescence_in_rgb_is_refused_but_tissue_on_black_is_not(tmp_path):
+    pixels = picture()
+    pixels[(pixels == GLASS).all(axis=2)] = 0
+    assert kept(write_slide(tmp_path / "a.tif", pixels)) == cells()
+    with pytest.raises(InputError, match=r"b\.tif.*fluorescence"):
+        kept(write_slide(tmp_path / "b.tif", pixels // np.uint8([8, 2, 1])))
 
 
 def test_a_grey_slide_has_tissue(tmp_path):
@@ -91,6 +145,15 @@ def test_real_fat_is_kept_and_real_glass_is_not(shared, tmp_path):
                 pixels[y : y + 150, x : x + 150] = image
     found = kept(write_slide(tmp_path / "a.tif", pixels, tile=256), 150)
     assert sum(y == 150 for _, y in found) == 10 and len(found) <= 11
+
+
+@pytest.mark.parametrize("name", ["01_TUMOR", "04_LYMPHO", "05_DEBRIS"])
+def test_real_dark_tissue_is_kept(shared, tmp_path, name):
+    patches = [np.asarray(Image.open(path)) for path in sorted((shared / "crc" / name).iterdir())[::5]]
+    darkest = sorted(patches, key=np.mean)[:16]
+    pixels = np.vstack([np.hstack(darkest[start : start + 4]) for start in range(0, 16, 4)])
+    pixels = np.pad(pixels, ((150, 150), (150, 150), (0, 0)), constant_values=243)
+    assert len(kept(write_slide(tmp_path / "a.tif", pixels, tile=256), 150)) == 16
 
 
 def frame(mpp, width=1000, height=700):

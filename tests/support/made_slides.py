@@ -69,6 +69,22 @@ def unscan(path, left, top, right, bottom):
     return path
 
 
+def write_leica(path, pixels, left, top):
+    """A Leica slide at 0.5 µm/px, scanned from (left, top) on. QuPath measures from that corner."""
+    height, width, _ = pixels.shape
+    across, down = width - left, height - top
+    description = (
+        '<?xml version="1.0"?><scn xmlns="http://www.leica-microsystems.com/scn/2010/10/01">'
+        f'<collection sizeX="{500 * width}" sizeY="{500 * height}"><image>'
+        f'<pixels><dimension sizeX="{across}" sizeY="{down}" r="0" ifd="0"/></pixels>'
+        f'<view sizeX="{500 * across}" sizeY="{500 * down}" offsetX="{500 * left}" offsetY="{500 * top}"/>'
+        "<scanSettings><objectiveSettings><objective>20</objective></objectiveSettings>"
+        "<illuminationSettings><illuminationSource>brightfield</illuminationSource>"
+        "</illuminationSettings></scanSettings></image></collection></scn>"
+    )
+    return write_slide(path, pixels[top:, left:], levels=(1,), description=description)
+
+
 def box(left, top, right, bottom, cell=CELL):
     """A closed ring around these cells."""
     corners = (left, top), (right, top), (right, bottom), (left, bottom), (left, top)

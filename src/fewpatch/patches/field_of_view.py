@@ -11,8 +11,7 @@ from PIL import Image
 from fewpatch.console import counted, listed
 from fewpatch.errors import InputError
 from fewpatch.patches.problems import Problems
-from fewpatch.slides.readers.pyramid import Pixels
-from fewpatch.slides.slide import MAX_MPP, MIN_MPP
+from fewpatch.slides.readers.pyramid import MAX_MPP, MIN_MPP, Pixels
 
 MPP_TOLERANCE = 0.02
 MIN_SIZE_PX, MAX_SIZE_PX = 8, 8192

@@ -6,6 +6,7 @@ import os
 import threading
 from bisect import bisect_right
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,12 +17,11 @@ from PIL import Image
 from fewpatch.console import log
 from fewpatch.errors import InputError
 from fewpatch.slides.readers.formats import Pyramid, find_main_file, open_pyramid
-from fewpatch.slides.readers.pyramid import Box, Facts, Pixels, UnreadableRegion, filled
+from fewpatch.slides.readers.pyramid import MAX_MPP, MIN_MPP, Box, Facts, Pixels, UnreadableRegion, filled
 from fewpatch.storage.files import PathLike, digest
 from fewpatch.threads import map_in_threads
 
 ICC_POLICY = "ignored"
-MIN_MPP, MAX_MPP = 0.05, 100.0
 MAX_SIDE_PX = 1_000_000
 MAX_DAMAGED_PIECES = 1000
 
@@ -41,8 +41,10 @@ class Slide:
     Args:
         path: A slide file, or the folder of one DICOM series.
         mpp: µm per level-0 pixel, used only if the file states none that is plausible (`states_mpp` is then False).
+        override: Use `mpp` whatever the file states.
     Attributes:
         width, height, bounds: The frame's size, and its scanned part as (x, y, width, height), in level-0 pixels.
+        qupath_origin: The level-0 (x, y) that QuPath shows as (0, 0).
         key: A digest of the content, which survives a move or a rename.
     Raises:
         InputError: The file cannot be read, or its resolution is unknown.
@@ -50,7 +52,7 @@ class Slide:
         >>> slide = Slide("case.svs")
     """
 
-    def __init__(self, path: PathLike, mpp: float | None = None) -> None:
+    def __init__(self, path: PathLike, mpp: float | None = None, override: bool = False) -> None:
         self.path = Path(os.path.abspath(path))  # noqa: PTH100 - a link keeps its own name and annotations
         self.name = slide_name(self.path)
         self._file = find_main_file(self.path)
@@ -61,7 +63,9 @@ class Slide:
         if max(self.width, self.height) > MAX_SIDE_PX:
             raise InputError(f"{self.path}: a side is longer than {MAX_SIDE_PX:,} px. Export it in parts.")
         self.bounds: Box = facts.bounds or (0, 0, self.width, self.height)
-        self.background, self.held_bytes = facts.background, facts.held_bytes
+        self.background, self.held_bytes, self.qupath_origin = facts.background, facts.held_bytes, facts.qupath_origin
+        if override and mpp is not None:
+            facts = replace(facts, mpp_xy=None)
         self.mpp, self.states_mpp = _choose_mpp(self.path, facts, mpp)
         self.mpp_source = facts.mpp_source if self.states_mpp else "--mpp"
         self.key = digest(facts.fingerprint, *_sample_bytes(self._file))
@@ -201,7 +205,8 @@ def _choose_mpp(path: Path, facts: Facts, given: float | None) -> tuple[float, b
     if not math.isclose(x, y, rel_tol=0.02):
         raise InputError(f"{path}: its pixels are {x:.4g} by {y:.4g} µm. Export it with square pixels.")
     if given is not None and not math.isclose(given, x, rel_tol=0.05):
-        log.warning(f"{path}: read at the {x:.4g} µm/px that it states; --mpp is only for files that state none.")
+        remedy = "To correct a file, give its µm/px in a label table's mpp column."
+        log.warning(f"{path}: read at the {x:.4g} µm/px that it states; --mpp is for files that state none. {remedy}")
     return round(x, 6), True
 
 

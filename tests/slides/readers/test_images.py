@@ -7,6 +7,7 @@ from PIL import Image
 from fewpatch.errors import InputError
 from fewpatch.slides.readers import images
 from fewpatch.slides.readers.images import read_header, read_image
+from fewpatch.slides.slide import Slide
 
 RGB = np.random.default_rng(0).integers(0, 256, (20, 30, 3), dtype=np.uint8)
 GREY = RGB[..., :1].repeat(3, axis=2)
@@ -87,6 +88,14 @@ def test_size_limit(tmp_path, monkeypatch, suffix):
         ({"resolution": (2e4, 2e4), "resolutionunit": "CENTIMETER"}, 0.5),
         ({"resolution": (101_600, 101_600), "resolutionunit": "INCH"}, 0.25),
         ({"resolution": (2, 2), "imagej": True, "metadata": {"unit": "um"}}, 0.5),
+        ({"resolution": (0.004, 0.004), "imagej": True, "metadata": {"unit": "nm"}}, 0.25),
+        ({"resolution": (2, 2), "imagej": True, "metadata": {"unit": "\\u00B5m"}}, 0.5),
+        ({"resolution": (300, 300), "imagej": True, "metadata": {"unit": "inch"}}, None),
+        ({"ome": True, "metadata": {"PhysicalSizeX": 0.25}}, 0.25),
+        ({"ome": True, "metadata": {"PhysicalSizeX": 2500, "PhysicalSizeXUnit": "Å"}}, 0.25),
+        ({"ome": True, "metadata": {"PhysicalSizeX": 352.8}, "resolution": (2e4, 2e4), "resolutionunit": 3}, 0.5),
+        ({"description": "Aperio Image Library|AppMag = 20|MPP = 0,499", "metadata": None}, 0.499),
+        ({"resolution": (1250, 1250), "resolutionunit": "CENTIMETER"}, 8),
         ({"resolution": (72, 72), "resolutionunit": "INCH"}, None),
         ({"resolution": (4800, 4800), "resolutionunit": "INCH"}, None),
         ({"resolution": (2, 2), "resolutionunit": "NONE"}, None),
@@ -95,3 +104,23 @@ def test_size_limit(tmp_path, monkeypatch, suffix):
 def test_only_a_plausible_resolution_is_believed(tmp_path, tags, mpp):
     tifffile.imwrite(tmp_path / "a.tif", RGB, **tags)
     assert read_header(tmp_path / "a.tif").mpp == mpp
+    assert Slide(tmp_path / "a.tif", 1).mpp == (mpp or 1)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.jpg"])
+@pytest.mark.parametrize(("dpi", "mpp"), [(50_800, 0.5), (96, None)])
+def test_png_and_jpeg_may_state_a_resolution(tmp_path, name, dpi, mpp):
+    Image.fromarray(RGB).save(tmp_path / name, dpi=(dpi, dpi))
+    assert read_header(tmp_path / name).mpp == mpp
+    assert Slide(tmp_path / name, 1).mpp == (mpp or 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "white"),
+    [("a.png", np.uint16, 4095), ("a.tif", np.uint16, 1023), ("a.jp2", np.uint16, 4095), ("a.tif", np.float32, 1)],
+)
+def test_a_hot_pixel_darkens_nothing(tmp_path, name, dtype, white):
+    samples = (RGB * (white / 255)).astype(dtype)
+    samples[0, 0] = 65535
+    (tifffile if name == "a.tif" else imagecodecs).imwrite(tmp_path / name, samples)
+    assert np.abs(read_image(tmp_path / name).astype(int) - RGB)[1:].max() <= 1

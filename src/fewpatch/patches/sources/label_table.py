@@ -11,7 +11,7 @@ from fewpatch.patches.problems import Problems
 from fewpatch.patches.sources.file_finder import FileFinder, absolute_path
 from fewpatch.patches.sources.file_kinds import BLANK_ROW, could_be_patch, find_slides_among
 from fewpatch.patches.tables import read_table
-from fewpatch.slides.slide import MAX_MPP, MIN_MPP
+from fewpatch.slides.readers.pyramid import MAX_MPP, MIN_MPP
 
 
 def list_label_table(table_path: Path, problems: Problems) -> pd.DataFrame:

@@ -5,18 +5,32 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import openslide
 import tifffile
 from PIL import Image
 
 from fewpatch.errors import InputError
-from fewpatch.slides.readers import tiff as tiffs
-from fewpatch.slides.readers.images import IMAGE_SUFFIXES, TIFF_SUFFIXES, read_image
+from fewpatch.slides.readers.images import IMAGE_SUFFIXES, TIFF_SUFFIXES, read_header, read_image
 from fewpatch.slides.readers.pyramid import Box, Facts, Pixels, filled, paste
 from fewpatch.slides.readers.scanners import OpenSlidePyramid
+from fewpatch.slides.readers.tiff import TiffPyramid, is_decodable
+from fewpatch.slides.readers.tiff_layout import CONVERT, Layout, list_pages, read_layout
 
 MAX_PATCH_SIDE_PX = 2048  # a plain image with a longer side is a slide
-SCANNER_SUFFIXES = frozenset({".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".vmu", ".bif", ".svslide", ".czi", ".dcm"})
+SCANNER_SUFFIXES = frozenset(
+    {".svs", ".avs", ".ndpi", ".mrxs", ".scn", ".vms", ".vmu", ".bif", ".svslide", ".czi", ".dcm"}
+)
+
+# Slides that nothing here reads. They count as slides, so that none is passed over in silence.
+_BY_BIO_FORMATS = ".vsi .nd2 .lif .lof .xlef .zvi .ims .im3 .lsm .oib .oif .oir .afi .ndpis .jpx .j2k"
+_BY_THEIR_MAKERS = ".kfb .kfbf .sdpc .dyqx .tmap .mds .mdsx .ibl .tron .csp .rts .vmic .zif .dzi .szi .iris .n5"
+FOREIGN_FORMATS = {
+    **dict.fromkeys(_BY_BIO_FORMATS.split(), CONVERT),
+    **dict.fromkeys(_BY_THEIR_MAKERS.split(), "Export it as SVS or a tiled TIFF from the software that made it."),
+    **dict.fromkeys((".isyntax", ".i2syntax"), "Export it as TIFF or DICOM from Philips' software."),
+    ".zarr": "Convert it to a tiled RGB OME-TIFF, for example with QuPath 0.6 or later.",
+}
 
 
 def is_slide(path: Path) -> bool:
@@ -25,14 +39,15 @@ def is_slide(path: Path) -> bool:
     Only headers are read. A damaged scanner's file counts, so that opening it can say what is wrong.
     """
     suffix = path.suffix.lower()
+    if suffix in FOREIGN_FORMATS:
+        return True
     if path.is_dir():
         series = _group_dicom(path.iterdir())
         return len(series) == 1 and len(series[0]) > 1
     try:
         if suffix in TIFF_SUFFIXES:
             with tifffile.TiffFile(path) as tiff:
-                # An OME file may begin with the label, which must not pass for a patch.
-                pages = [series.keyframe for series in tiff.series] if tiff.is_ome else [tiff.pages.first]
+                pages = list_pages(tiff)  # the first may be a label or a preview, which must not pass for a patch
                 longest = max(max(page.imagewidth, page.imagelength) for page in pages)
                 return longest > MAX_PATCH_SIDE_PX or any(page.is_tiled or page.subifds for page in pages)
         if suffix in IMAGE_SUFFIXES:
@@ -73,6 +88,9 @@ def _group_dicom(paths: Iterable[Path]) -> list[list[Path]]:
 
 def find_main_file(path: Path) -> Path:
     """The file to open for a slide that may be named by its DICOM folder."""
+    suffix = path.suffix.lower()
+    if suffix in FOREIGN_FORMATS:
+        raise InputError(f"{path}: {suffix} slides are not supported. {FOREIGN_FORMATS[suffix]}")
     if path.is_file():
         return path
     if not path.is_dir():
@@ -86,10 +104,11 @@ def find_main_file(path: Path) -> Path:
 class ImagePyramid:
     """A plain image, held whole."""
 
-    def __init__(self, path: Path, mpp_xy: tuple[float, float] | None = None) -> None:
+    def __init__(self, path: Path) -> None:
         self._pixels = read_image(path)
         height, width, _ = self._pixels.shape
-        self.facts = Facts(width, height, mpp_xy=mpp_xy, held_bytes=self._pixels.nbytes)
+        mpp = read_header(path).mpp
+        self.facts = Facts(width, height, mpp_xy=(mpp, mpp) if mpp else None, held_bytes=self._pixels.nbytes)
 
     def read(self, level: int, box: Box) -> Pixels:
         """A box of the only level. What lies beyond the image is background."""
@@ -98,7 +117,7 @@ class ImagePyramid:
         return pixels
 
 
-Pyramid = tiffs.TiffPyramid | OpenSlidePyramid | ImagePyramid
+Pyramid = TiffPyramid | OpenSlidePyramid | ImagePyramid
 
 
 def open_pyramid(path: Path) -> Pyramid:
@@ -119,19 +138,30 @@ def open_pyramid(path: Path) -> Pyramid:
 
 def _open_tiff(path: Path, vendor: str | None) -> Pyramid:
     with tifffile.TiffFile(path) as tiff:
-        if tiff.is_ome:
-            return tiffs.open_ome(path, tiff)
-        pages = tiffs.find_levels(tiff)
-        tiffs.check_complete(path, pages)
-        levels, decodable = [[page] for page in pages], all(map(tiffs.is_decodable, pages))
-        sparse, mpp_xy = any(0 in page.databytecounts for page in pages), tiffs.read_tag_mpp(pages[0])
-        if not vendor or (vendor != "aperio" and decodable and not sparse):
-            return tiffs.TiffPyramid(path, levels, mpp_xy=mpp_xy) if decodable else ImagePyramid(path, mpp_xy)
-        # OpenSlide finds the bounds of a sparse TIFF, and mends the absent tiles of Aperio's upper levels.
-        pyramid = OpenSlidePyramid(path)
-        if vendor != "aperio":
-            pyramid.facts = replace(pyramid.facts, mpp_xy=mpp_xy, mpp_source=Facts.mpp_source)
-        if not decodable or (sparse and vendor == "aperio"):
-            return pyramid
-        told = pyramid.facts
-        return tiffs.TiffPyramid(path, levels, mpp_xy=told.mpp_xy, mpp_source=told.mpp_source, bounds=told.bounds)
+        layout = read_layout(path, tiff)
+        pages = [page for planes in layout.levels for page in planes]
+        if max(np.add(page.dataoffsets, page.databytecounts).max() for page in pages) > path.stat().st_size:
+            raise InputError(f"{path}: the file ends before its pixels do. Copy or download it again.")
+        if layout.pictures > 1:
+            raise InputError(
+                f"{path}: holds {layout.pictures} scans or focal planes, and a slide is one. Give each its own file, "
+                "for example with `bfconvert -noflat -series 0 -z 0`."
+            )
+        decodable = all(is_decodable(page.keyframe) for page in pages)
+        if vendor and not tiff.is_ome and layout.page is tiff.pages.first and _suits_openslide(layout):
+            # OpenSlide mends the absent tiles of Aperio's upper levels, and finds the bounds of other sparse TIFFs.
+            sparse = any(0 in page.databytecounts for page in pages)
+            is_own_coding = layout.page.compression == tifffile.COMPRESSION.APERIO_JP2000_YCBC
+            if not decodable or (vendor == "aperio" and (sparse or is_own_coding)):
+                pyramid = OpenSlidePyramid(path)
+                pyramid.facts = replace(pyramid.facts, mpp_xy=layout.mpp_xy, mpp_source=layout.mpp_source)
+                return pyramid
+            if sparse:
+                with suppress(openslide.OpenSlideError):  # a compression that only we decode
+                    return TiffPyramid(path, layout, OpenSlidePyramid(path).facts.bounds)
+        return TiffPyramid(path, layout) if decodable else ImagePyramid(path)
+
+
+def _suits_openslide(layout: Layout) -> bool:
+    """OpenSlide would show only the first of three pages, and only the high byte of 12 bits."""
+    return len(layout.levels[0]) == 1 and layout.page.bitspersample <= 8

@@ -4,19 +4,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import imagecodecs
 import numpy as np
-import numpy.typing as npt
 import tifffile
 from PIL import Image, UnidentifiedImageError
 
 from fewpatch.errors import InputError
-from fewpatch.slides.readers.pyramid import Pixels, flatten
-from fewpatch.slides.readers.tiff import read_tag_mpp
+from fewpatch.slides.readers.pyramid import MICRONS_PER_INCH, Pixels, judge_density
+from fewpatch.slides.readers.samples import Encoding, Samples, measure_white, refuse_dark_field
+from fewpatch.slides.readers.tiff import choose_encoding, has_plain_samples, mend_tags
+from fewpatch.slides.readers.tiff_layout import Layout, read_layout
 
-TIFF_SUFFIXES = frozenset({".tif", ".tiff", ".btf", ".tf8"})
+TIFF_SUFFIXES = frozenset({".tif", ".tiff", ".btf", ".tf8", ".tf2", ".qptiff", ".ptif"})
 IMAGE_SUFFIXES = TIFF_SUFFIXES | {".png", ".jpg", ".jpeg", ".bmp", ".webp", ".jp2", ".gif"}
 MAX_IMAGE_PIXELS = 175_000_000
 
@@ -40,29 +40,34 @@ def read_header(path: Path) -> Header:
     with _explain_errors(path):
         if _is_tiff(path):
             with tifffile.TiffFile(path) as tiff:
-                page = tiff.pages.first
-                grey = page.photometric in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.MINISWHITE)
-                mpp, _ = read_tag_mpp(page) or (None, None)
-                return Header(page.imagewidth, page.imagelength, grey and page.samplesperpixel < 3, mpp, page.is_tiled)
+                layout = read_layout(path, tiff)
+                page, mpp = layout.page, layout.mpp_xy[0] if layout.mpp_xy else None
+                grey = len(layout.order) == 1 or page.photometric == tifffile.PHOTOMETRIC.MINISWHITE
+                return Header(page.imagewidth, page.imagelength, grey, mpp, page.is_tiled)
         with Image.open(path, formats=_FORMATS) as image:
-            return Header(image.width, image.height, image.mode in _GREY_MODES)
+            return Header(image.width, image.height, image.mode in _GREY_MODES, _read_density(image))
+
+
+def _read_density(image: Image.Image) -> float | None:
+    x, y = (MICRONS_PER_INCH / float(dpi) if dpi else 0.0 for dpi in image.info.get("dpi", (0, 0)))
+    mpp_xy = judge_density(x, y)
+    return mpp_xy[0] if mpp_xy else None
 
 
 def read_image(path: Path) -> Pixels:
-    """The first frame as (height, width, 3). Transparency becomes white; ICC profiles are not applied."""
+    """The main picture, or the first of several, as (height, width, 3). ICC profiles are not applied."""
     with _explain_errors(path):
         if _is_tiff(path):
             with tifffile.TiffFile(path) as tiff:
-                page = tiff.pages.first
-                _check_size(page.imagewidth, page.imagelength * max(1, page.samplesperpixel // 4))
-                direct = page.photometric in (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.MINISBLACK)
-                if direct and page.bitspersample >= 8:
-                    samples = page.asarray(maxworkers=1)
-                    return _to_rgb(path, np.moveaxis(samples, 0, -1) if page.axes == "SYX" else samples)
+                layout = read_layout(path, tiff)
+                if has_plain_samples(layout.page):
+                    return _read_tiff(path, layout)
         with Image.open(path, formats=_FORMATS) as image:
             _check_size(*image.size)
             if image.format == "PNG" and ";16" in str(image.tile):  # Pillow would keep only the high byte
                 return _to_rgb(path, imagecodecs.png_decode(path.read_bytes()))
+            if image.format == "JPEG2000" and image.mode in ("RGB", "RGBA"):  # likewise
+                return _to_rgb(path, imagecodecs.jpeg2k_decode(path.read_bytes()))
             if image.mode.startswith(("I", "F")):
                 return _to_rgb(path, np.asarray(image))
             if image.has_transparency_data:
@@ -97,23 +102,19 @@ def _is_tiff(path: Path) -> bool:
         return file.read(2) in (b"II", b"MM")
 
 
-def _to_rgb(path: Path, samples: npt.NDArray[Any]) -> Pixels:
-    """Grey or RGB samples, with or without alpha, as (height, width) or (height, width, channels)."""
+def _read_tiff(path: Path, layout: Layout) -> Pixels:
+    page, pages = mend_tags(layout.page), layout.levels[0]
+    _check_size(page.imagewidth, page.imagelength * max(1, page.samplesperpixel // 4))
+    planes = [np.atleast_3d(plane.asarray(maxworkers=1)) for plane in pages]
+    samples = np.moveaxis(planes[0], 0, -1) if page.axes == "SYX" else np.concatenate(planes, axis=2)
+    pixels = choose_encoding(path, layout, samples).to_rgb(samples)
+    if len(pages) > 1:
+        refuse_dark_field(path, pixels)
+    return pixels
+
+
+def _to_rgb(path: Path, samples: Samples) -> Pixels:
     samples = np.atleast_3d(samples)
-    if samples.ndim != 3 or samples.shape[2] > 4 or not samples.size:
-        raise InputError(f"{path}: an image of shape {samples.shape} is neither RGB nor grey. Export it as 8-bit RGB.")
-    colours = 1 if samples.shape[2] < 3 else 3
-    parts = [part for part in (samples[..., :colours], samples[..., colours:]) if part.size]  # alpha has its own range
-    return flatten(np.concatenate([_to_bytes(path, part) for part in parts], axis=2))
-
-
-def _to_bytes(path: Path, samples: npt.NDArray[Any]) -> Pixels:
-    """Scale to 8 bits. Cameras store 10 to 14 bits in 16; bright-field images always use the top of their range."""
-    if samples.dtype == np.uint8:
-        return samples
-    ranges = (1, 255) if samples.dtype.kind == "f" else (255, 1023, 4095, 16383, 65535)
-    brightest = samples.max()
-    full = next((top for top in ranges if brightest <= top), None)
-    if full is None or samples.min() < 0:
-        raise InputError(f"{path}: values from {samples.min()} to {brightest} are not colours. Export it as 8-bit RGB.")
-    return np.asarray(np.rint(samples * np.float32(255 / full)), dtype=np.uint8)
+    order = (0,) if samples.shape[2] < 3 else (0, 1, 2)
+    white = measure_white(path, samples[..., order])
+    return Encoding(order, white, has_alpha=samples.shape[2] > len(order)).to_rgb(samples)

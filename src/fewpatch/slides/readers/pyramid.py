@@ -10,6 +10,10 @@ from fewpatch.errors import InputError
 Pixels = npt.NDArray[np.uint8]
 Box = tuple[int, int, int, int]  # x, y, width, height
 Colour = tuple[int, int, int]
+Mpp = tuple[float, float]  # µm to a pixel, across and down
+
+MIN_MPP, MAX_MPP = 0.05, 100.0
+MICRONS_PER_INCH = 25_400
 
 
 class UnreadableRegion(InputError):
@@ -23,12 +27,13 @@ class Facts:
     width: int
     height: int
     downsamples: tuple[float, ...] = (1.0,)
-    mpp_xy: tuple[float, float] | None = None
-    mpp_source: str = "TIFF resolution tags"
+    mpp_xy: Mpp | None = None
+    mpp_source: str = "the image's header"
     bounds: Box | None = None
     background: Colour = (255, 255, 255)
     fingerprint: str = ""  # of pixels that lie in other files than the one opened
     held_bytes: int = 0
+    qupath_origin: tuple[int, int] = (0, 0)
 
 
 def paste(target: Pixels, source: Pixels, left: int, top: int) -> None:
@@ -46,10 +51,10 @@ def filled(width: int, height: int, colour: Colour) -> Pixels:
     return pixels
 
 
-def flatten(samples: Pixels, premultiplied: bool = False) -> Pixels:
-    """Grey or RGB samples, (height, width, channels), as RGB. What an alpha channel makes transparent is white."""
-    if samples.shape[2] in (2, 4):
-        colour, alpha = samples[..., :-1], samples[..., -1:].astype(np.uint16)
-        covered = colour if premultiplied else (colour * alpha + 127) // 255
-        samples = np.minimum(covered + (255 - alpha), 255).astype(np.uint8)
-    return samples.repeat(3, axis=2) if samples.shape[2] == 1 else np.ascontiguousarray(samples)
+def judge_density(x_um: float, y_um: float) -> Mpp | None:
+    """µm/px from a header's pixels to the inch or cm, or None if that is a screen's, a printer's or a flatbed's."""
+    if not MIN_MPP <= x_um <= 10:  # 2,400 dpi reads as 10.6 µm/px
+        return None
+    if x_um > 5 and round(MICRONS_PER_INCH / x_um) % 100 == 0:  # 4,800 dpi reads as 5.3
+        return None
+    return round(x_um, 6), round(y_um or x_um, 6)

@@ -27,7 +27,11 @@ class OpenSlidePyramid:
         mpp_xy = (float(told["mpp-x"]), float(told.get("mpp-y", told["mpp-x"]))) if "mpp-x" in told else None
         source, fingerprint = f"{told['vendor']} metadata", told.get("quickhash-1", "")
         downsamples, bounds = self._handle.level_downsamples, (x, y, across, down)
-        self.facts = Facts(width, height, downsamples, mpp_xy, source, bounds, (red, green, blue), fingerprint)
+        # QuPath crops to the bounds, but up to 0.7 its OpenSlide finds none in a generic TIFF.
+        origin = (0, 0) if told["vendor"] == "generic-tiff" else (x, y)
+        self.facts = Facts(
+            width, height, downsamples, mpp_xy, source, bounds, (red, green, blue), fingerprint, qupath_origin=origin
+        )
 
     def _open(self) -> openslide.OpenSlide:
         handle = openslide.OpenSlide(self._path)

@@ -1,36 +1,26 @@
-"""TIFF pyramids decoded tile by tile: OME-TIFF, and the plain kinds that this reads faster than OpenSlide does."""
+"""TIFF pyramids decoded tile by tile: OME-TIFF, QPTIFF, and the plain kinds that OpenSlide reads more slowly."""
 
-import logging
-import re
 import threading
-from collections.abc import Sequence
+from dataclasses import replace
 from math import ceil
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tifffile
 from cachetools import LRUCache, cached
-from defusedxml import ElementTree
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, TIFF
 
-from fewpatch.console import log
 from fewpatch.errors import InputError
-from fewpatch.slides.readers.pyramid import Box, Facts, Pixels, UnreadableRegion, filled, flatten, paste
-
-Page = Any  # tifffile.TiffPage or TiffFrame
+from fewpatch.slides.readers.pyramid import Box, Facts, Pixels, UnreadableRegion, filled, paste
+from fewpatch.slides.readers.samples import Encoding, Samples, is_ycbcr, measure_white, refuse_dark_field
+from fewpatch.slides.readers.tiff_layout import CONVERT, Layout, Page, Planes, has_alpha
 
 TILE_CACHE_BYTES = 128 << 20  # for all slides together
 MAX_TILE_PIXELS = 1 << 24
-TAG_MPP_RANGE = (0.05, 5.0)  # other values are a screen's, a printer's or a flatbed's: 4,800 dpi is 5.3 µm/px
 
-_JPEG = tifffile.COMPRESSION.JPEG
-_MICRONS = {"m": 1e6, "cm": 1e4, "mm": 1e3, "µm": 1.0, "μm": 1.0, "um": 1.0, "nm": 1e-3}
-_MICRONS_BY_TAG = {2: 25_400.0, 3: 10_000.0, 4: 1_000.0, 5: 1.0}  # inch, cm, mm, µm
-_IMAGEJ_MICRONS = re.compile(r"^unit=(um|microns?|µm|\\u00B5m)$", re.MULTILINE | re.IGNORECASE)
-_NOT_TISSUE = ("label", "macro", "overview", "thumbnail")
-
-# tifffile would print its own line about a damaged file before our message about the same.
-logging.getLogger("tifffile").addHandler(logging.NullHandler())
+_DECODING_ERRORS = (OSError, RuntimeError, ValueError)
+_JPEG_2000 = (33003, 33004, 33005, 34712)
+_SAMPLED_TILES = 24
 
 _tiles: LRUCache[Any, Pixels] = LRUCache(TILE_CACHE_BYTES, getsizeof=lambda tile: tile.nbytes)
 
@@ -38,44 +28,65 @@ _tiles: LRUCache[Any, Pixels] = LRUCache(TILE_CACHE_BYTES, getsizeof=lambda tile
 class _Level:
     """One level's tiles or strips. Its colours may be interleaved, in planes of one page, or in three pages."""
 
-    def __init__(self, path: Path, pages: Sequence[Page]) -> None:
-        page = pages[0].keyframe
+    def __init__(self, path: Path, pages: Planes) -> None:
+        page = mend_tags(pages[0].keyframe)
         self.path = path
         self.token = object()  # stands for this level in the cache, which must not keep a closed slide alive
         self.width, self.height = page.imagewidth, page.imagelength
         self.tile_width, self.tile_height = _get_tile_size(page)
         self.across, self.down = ceil(self.width / self.tile_width), ceil(self.height / self.tile_height)
         shape = -1, self.across * self.down
-        self.offsets = np.concatenate([np.array(p.dataoffsets, np.int64) for p in pages]).reshape(shape)[:3]
-        self.counts = np.concatenate([np.array(p.databytecounts, np.int64) for p in pages]).reshape(shape)[:3]
-        self.decode, self.tables, self.is_jpeg = page.decode, page.jpegtables, page.compression == _JPEG
-        self.premultiplied = tifffile.EXTRASAMPLE.ASSOCALPHA in page.extrasamples
+        self.offsets = np.concatenate([np.array(p.dataoffsets, np.int64) for p in pages]).reshape(shape)
+        self.counts = np.concatenate([np.array(p.databytecounts, np.int64) for p in pages]).reshape(shape)
+        self.tables = [p.jpegtables for p in pages for _ in range(len(self.counts) // len(pages))]
+        self.decode, self.is_jpeg = page.decode, page.compression == COMPRESSION.JPEG
 
-    @cached(_tiles, key=lambda level, index: (level.token, index), lock=threading.Lock())
-    def read_tile(self, index: int) -> Pixels:
+    def read_samples(self, index: int) -> Samples:
         planes = [self._plane(index, plane) for plane in range(len(self.counts))]
-        return flatten(planes[0] if len(planes) == 1 else np.concatenate(planes, axis=2), self.premultiplied)
+        return planes[0] if len(planes) == 1 else np.concatenate(planes, axis=2)
 
-    def _plane(self, index: int, plane: int) -> Pixels:
+    def sample(self) -> Samples:
+        """Some pixels of tiles all over the level, in one row. Damaged tiles are passed over, unless all are."""
+        stored = np.flatnonzero(self.counts[0])
+        found, cause = [], "none is stored"
+        for index in np.random.default_rng(0).permutation(stored)[:_SAMPLED_TILES]:
+            row, column = divmod(index, self.across)
+            inside = np.s_[: self.height - row * self.tile_height : 3, : self.width - column * self.tile_width : 3]
+            try:
+                found.append(np.concatenate(self.read_samples(index)[inside]))
+            except _DECODING_ERRORS as error:
+                cause = str(error)
+        if not found:
+            raise InputError(f"{self.path}: its tiles cannot be decoded ({cause}). {CONVERT}")
+        return np.concatenate(found)[np.newaxis]
+
+    def _plane(self, index: int, plane: int) -> Samples:
         # No handle is kept, so threads share no file position and a large cohort holds no file open.
         with self.path.open("rb", buffering=0) as file:
             file.seek(self.offsets[plane, index])
             data = file.read(self.counts[plane, index])
         if self.is_jpeg and b"\xff\xd9" not in data[-64:]:  # the decoder would fill the rest with grey
             raise ValueError("a JPEG tile is cut short")
-        pixels: Pixels = self.decode(data, index, jpegtables=self.tables)[0][0]
-        return pixels
+        samples: Samples = self.decode(data, index, jpegtables=self.tables[plane])[0][0]
+        return samples
 
 
 class TiffPyramid:
-    """A TIFF's levels, each given as its pages. `facts` are those that the pages do not hold."""
+    """The levels of a TIFF's `layout`. `bounds` is its scanned part in level-0 pixels, if that is not all of it."""
 
-    def __init__(self, path: Path, levels: Sequence[Sequence[Page]], **facts: Any) -> None:
-        self._levels = [_Level(path, pages) for pages in levels]
+    def __init__(self, path: Path, layout: Layout, bounds: Box | None = None) -> None:
+        self._levels = [_Level(path, pages) for pages in layout.levels]
         width, height = self._levels[0].width, self._levels[0].height
         # The longer side gives the ratio that the rounding of a level's size disturbs least.
         downsamples = tuple(max(width, height) / max(level.width, level.height) for level in self._levels)
-        self.facts = Facts(width, height, downsamples, **facts)
+        self.facts = Facts(width, height, downsamples, layout.mpp_xy, layout.mpp_source, bounds)
+        page = layout.page
+        if page.dtype == np.uint8 and page.photometric != PHOTOMETRIC.MINISBLACK and not _may_hide_ycbcr(page):
+            self._encoding = choose_encoding(path, layout, None)
+        else:
+            samples = self._levels[0].sample()
+            self._encoding = choose_encoding(path, layout, samples)
+            refuse_dark_field(path, replace(self._encoding, has_alpha=False).to_rgb(samples))
 
     def read(self, level: int, box: Box) -> Pixels:
         """A box in the level's own pixels. Where the scanner stored no tile, it is background."""
@@ -87,84 +98,64 @@ class TiffPyramid:
         for row in range(max(y // down, 0), min(ceil((y + height) / down), stored.down)):
             for column in range(max(x // across, 0), min(ceil((x + width) / across), stored.across)):
                 index = row * stored.across + column
-                try:
-                    if stored.counts[0, index]:
-                        paste(inside, stored.read_tile(index), column * across - x, row * down - y)
-                except (OSError, RuntimeError, ValueError) as error:
-                    raise UnreadableRegion(str(error)) from error
+                if stored.counts[0, index]:
+                    paste(inside, self._read_tile(stored, index), column * across - x, row * down - y)
         return pixels
+
+    @cached(_tiles, key=lambda _, level, index: (level.token, index), lock=threading.Lock())
+    def _read_tile(self, level: _Level, index: int) -> Pixels:
+        try:
+            return self._encoding.to_rgb(level.read_samples(index))
+        except _DECODING_ERRORS as error:
+            raise UnreadableRegion(str(error)) from error
+
+
+def choose_encoding(path: Path, layout: Layout, samples: Samples | None) -> Encoding:
+    """How to read a TIFF's colours: by its tags, and by `samples` of its pixels where the tags cannot tell."""
+    page = layout.page
+    premultiplied = EXTRASAMPLE.ASSOCALPHA in page.extrasamples
+    encoding = Encoding(layout.order, has_alpha=has_alpha(page), premultiplied=premultiplied)
+    if samples is None:
+        return encoding
+    encoding = replace(encoding, white=measure_white(path, samples[..., layout.order]))
+    if _may_hide_ycbcr(page):
+        return replace(encoding, ycbcr=is_ycbcr(replace(encoding, has_alpha=False).to_rgb(samples)))
+    return encoding
+
+
+def _may_hide_ycbcr(page: Page) -> bool:
+    """libvips puts YCbCr in JPEG 2000 under the very tags that Bio-Formats uses for RGB."""
+    if page.samplesperpixel < 3 or page.software.startswith("OME Bio-Formats"):
+        return False
+    if page.compression == COMPRESSION.JPEG:
+        return bool(page.planarconfig == PLANARCONFIG.SEPARATE)
+    is_doubtful = page.compression in _JPEG_2000[:2] or page.photometric == PHOTOMETRIC.YCBCR
+    return bool(is_doubtful and page.compression in _JPEG_2000)
+
+
+def mend_tags(page: Page) -> Page:
+    """Let tifffile decode Bio-Formats' JPEG, whose planes of red, green and blue are tagged as subsampled YCbCr."""
+    if page.compression in (COMPRESSION.JPEG, *_JPEG_2000) and page.photometric != PHOTOMETRIC.MINISBLACK:
+        if page.planarconfig == PLANARCONFIG.SEPARATE:
+            page.photometric, page.subsampling = PHOTOMETRIC.MINISBLACK, (1, 1)
+        elif page.compression in _JPEG_2000:
+            page.subsampling = (1, 1)  # a codestream holds its own
+    return page
 
 
 def _get_tile_size(page: Page) -> tuple[int, int]:
     return (page.tilewidth, page.tilelength) if page.is_tiled else (page.imagewidth, page.rowsperstrip)
 
 
+def has_plain_samples(page: Page) -> bool:
+    """Whether tifffile decodes the page to grey or colour samples. A palette or CMYK needs another reader."""
+    is_coded_ycbcr = page.photometric == PHOTOMETRIC.YCBCR and page.compression in (COMPRESSION.JPEG, *_JPEG_2000)
+    is_colour = is_coded_ycbcr or page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.MINISBLACK)
+    has_codec = page.compression in TIFF.DECOMPRESSORS
+    return bool(is_colour and has_codec and page.bitspersample >= 8 and page.imagedepth == 1)
+
+
 def is_decodable(page: Page) -> bool:
-    """Whether the page is 8-bit colour or grey, in pieces of bounded size that tifffile turns into RGB."""
-    kinds = tifffile.PHOTOMETRIC
-    colours = {kinds.RGB: (3, 4), kinds.MINISBLACK: (1, 3), kinds.YCBCR: (3,) if page.compression == _JPEG else ()}
+    """Whether `TiffPyramid` can read the page: plain samples, in pieces of bounded size."""
     width, height = _get_tile_size(page)
-    return bool(
-        page.dtype == np.uint8
-        and page.bitspersample == 8
-        and page.imagedepth == 1
-        and page.samplesperpixel in colours.get(page.photometric, ())
-        and page.compression in tifffile.TIFF.DECOMPRESSORS
-        and page.compression != tifffile.COMPRESSION.APERIO_JP2000_YCBC
-        and 0 < width * height <= MAX_TILE_PIXELS
-    )
-
-
-def check_complete(path: Path, pages: Sequence[Page]) -> None:
-    """Refuse a file that was cut short."""
-    if max(np.add(page.dataoffsets, page.databytecounts).max() for page in pages) > path.stat().st_size:
-        raise InputError(f"{path}: the file ends before its pixels do. Copy or download it again.")
-
-
-def find_levels(tiff: tifffile.TiffFile) -> list[Page]:
-    """The first page and its smaller copies. A label or macro image is not tiled, or has another shape."""
-    first = tiff.pages.first
-    levels = [first]
-    others = [page.aspage() for page in (*tiff.pages[1:], *(first.pages or ()))]
-    for page in sorted(others, key=lambda page: -page.imagewidth):
-        scale = page.imagewidth / first.imagewidth
-        same_shape = abs(first.imagelength * scale - page.imagelength) <= 2 + first.imagelength / first.imagewidth
-        is_copy = page.is_tiled and (page.is_reduced or tiff.is_svs)
-        if is_copy and same_shape and page.imagewidth < levels[-1].imagewidth:
-            levels.append(page)
-    return levels
-
-
-def read_tag_mpp(page: Page) -> tuple[float, float] | None:
-    """µm/px across and down by the resolution tags, or None unless they are plausible for a microscope."""
-    unit_um = 1.0 if _IMAGEJ_MICRONS.search(page.description) else _MICRONS_BY_TAG.get(page.resolutionunit, 0.0)
-    across = page.tags.valueof("XResolution", (0, 1))[:2]
-    down = page.tags.valueof("YResolution", across)[:2]
-    x, y = (round(unit_um * units / pixels, 6) if pixels else 0.0 for pixels, units in (across, down))
-    return (x, y or x) if TAG_MPP_RANGE[0] <= x <= TAG_MPP_RANGE[1] else None
-
-
-def open_ome(path: Path, tiff: tifffile.TiffFile) -> TiffPyramid:
-    """The largest picture of an OME-TIFF that is not its label or overview."""
-    images = ElementTree.fromstring(tiff.ome_metadata).findall("{*}Image")
-    scenes = [(i, s) for i, s in enumerate(tiff.series) if not (s.name or "").lower().startswith(_NOT_TISSUE)]
-    index, series = max(scenes or enumerate(tiff.series), key=lambda scene: scene[1].size)
-    if sum(other.size > series.size / 4 for _, other in scenes) > 1:
-        log.warning(f"{path}: holds several scans, and only the largest is read. Export each to a file of its own.")
-    levels = [list(level.pages) for level in series.levels]
-    page = series.keyframe
-    one_picture = len(levels[0]) == 1 or (len(levels[0]) == series.sizes.get("channel") == 3 * page.samplesperpixel)
-    if not one_picture or not is_decodable(page) or any(p is None or p.parent is not tiff for p in levels[0]):
-        raise InputError(
-            f"{path}: holds {series.dtype} values with axes {series.axes} and shape {series.shape}, not one tiled "
-            "8-bit brightfield picture in one file. Export one plane as a tiled RGB OME-TIFF, for example from QuPath."
-        )
-    check_complete(path, [page for pages in levels for page in pages])
-    pixels = images[index].find("{*}Pixels") if index < len(images) else None
-    if pixels is None or not pixels.get("PhysicalSizeX"):
-        return TiffPyramid(path, levels, mpp_xy=read_tag_mpp(page))
-    x, y = (
-        float(pixels.get(name)) * _MICRONS.get(pixels.get(f"{name}Unit", "µm"), 0.0)
-        for name in ("PhysicalSizeX", "PhysicalSizeY" if pixels.get("PhysicalSizeY") else "PhysicalSizeX")
-    )
-    return TiffPyramid(path, levels, mpp_xy=(x, y), mpp_source="OME metadata")
+    return has_plain_samples(page) and 0 < width * height <= MAX_TILE_PIXELS
