@@ -17,6 +17,7 @@ from fewpatch.errors import InputError
 from fewpatch.executors import Executor
 from fewpatch.maps.cohort import list_cohort
 from fewpatch.maps.picture import round_length
+from fewpatch.maps.scan_files import read_scan
 from fewpatch.model.model import load_model
 from fewpatch.patches.problems import Problems
 from fewpatch.reports.fonts import choose_font
@@ -114,7 +115,7 @@ def test_a_stride_does_not_count_areas_twice(model, slide, out):
 
 
 def test_annotations_in_and_regions_out_line_up_on_a_slide_with_bounds(model, slide, out):
-    made.unscan(made.write_slide(slide, levels=(1,)), 64, 32, 448, 320)
+    made.write_leica(slide, made.picture(), 64, 32)
     annotation = made.feature("tumour", *shapely.geometry.mapping(drawn("a", (64, 32)))["coordinates"])
     made.write_geojson(slide.with_suffix(".geojson"), annotation)
     with Slide(slide) as opened:
@@ -125,6 +126,17 @@ def test_annotations_in_and_regions_out_line_up_on_a_slide_with_bounds(model, sl
     assert pd.read_csv(out / "one" / "tiles.csv")[["minx", "miny"]].min().tolist() == [64, 64]
     first = json.loads((out / "one" / "tiles.geojson").read_bytes())["features"][0]
     assert first["geometry"]["coordinates"][0][0] == [0, 32]
+    assert read_scan(out / "one").origin == (64, 32)
+
+
+def test_a_sparse_tiff_is_not_shifted_and_a_scan_that_was_is_made_again(model, slide, out):
+    made.unscan(made.write_slide(slide, levels=(1,)), 64, 32, 448, 320)
+    predict(model, slide, out)
+    assert regions(out / "one")["tumour"].equals(drawn("a")) and read_scan(out / "one").origin == (0, 0)
+    record = json.loads((out / "one" / "scan.json").read_bytes())
+    del record["qupath_origin"]
+    (out / "one" / "scan.json").write_text(json.dumps(record), encoding="utf-8")
+    assert predict(model, slide, out).scanned == 1
 
 
 @pytest.mark.parametrize("name", ["tiles.geojson", "regions.geojson"])

@@ -50,7 +50,7 @@ def test_a_contact_sheet_among_the_patches_is_not_one_of_them(tmp_path, model):
 
 
 def test_boxes_classified_in_qupath_give_those_patches(tmp_path, model):
-    slide = made_slides.unscan(made_slides.write_slide(tmp_path / "slides" / "s.tif"), 64, 64, 384, 256)
+    slide = made_slides.write_leica(tmp_path / "slides" / "s.scn", made_slides.picture(), 64, 64)
     made = suggest(slide.parent, tmp_path / "next.csv", n=4, model=model)
     wanted = set(zip(made.table["x"], made.table["y"], strict=True))
     assert len(wanted) == 4 and wanted <= made_slides.cells()

@@ -11,7 +11,7 @@ from PIL import Image
 
 from fewpatch.errors import InputError
 from fewpatch.slides import slide as slide_module
-from fewpatch.slides.readers.formats import distinct_slides, is_slide
+from fewpatch.slides.readers.formats import is_slide, merge_dicom_series
 from fewpatch.slides.readers.pyramid import UnreadableRegion
 from fewpatch.slides.readers.scanners import OpenSlidePyramid
 from fewpatch.slides.slide import Slide
@@ -221,12 +221,12 @@ def write_dicom(path, pixels, series, mpp):
 def test_a_dicom_series_is_one_slide(tmp_path):
     folder = tmp_path / "case.7"
     files = [write_dicom(folder / f"{n}.dcm", PIXELS[::n, ::n], "1.2.3", 0.5 * n) for n in (1, 4)]
-    assert distinct_slides(files) == [folder] and is_slide(folder)
+    assert merge_dicom_series(files) == [folder] and is_slide(folder)
     slide = Slide(folder)
     assert (slide.name, slide.mpp, slide.downsamples) == ("case.7", 0.5, (1, 4))
     assert np.array_equal(whole(slide), PIXELS)
     other = write_dicom(folder / "other.dcm", PIXELS[:64], "1.2.4", 0.5)
-    assert distinct_slides([*files, other]) == [files[0], other] and not is_slide(folder)
+    assert merge_dicom_series([*files, other]) == [files[0], other] and not is_slide(folder)
 
 
 @pytest.mark.parametrize(

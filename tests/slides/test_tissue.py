@@ -11,7 +11,7 @@ from fewpatch.errors import InputError
 from fewpatch.slides import tissue as tissue_module
 from fewpatch.slides.slide import Slide
 from fewpatch.slides.tiling import make_grid
-from fewpatch.slides.tissue import find_tissue, tissue_preview
+from fewpatch.slides.tissue import draw_tissue, find_tissue
 
 
 def kept(path, size_px=64, rule="detect"):
@@ -132,7 +132,7 @@ def test_area_and_preview(tmp_path):
     slide = Slide(write_slide(tmp_path / "a.tif"))
     assert find_tissue(slide).area_mm2 == pytest.approx(11 * 0.032**2, rel=0.01)
     for grid in None, make_grid(slide, 64, 0.5):
-        preview = tissue_preview(slide, grid=grid)
+        preview = draw_tissue(slide, grid=grid)
         assert np.array_equal(preview[64:192, 64:384], picture()[64:192, 64:384])
         assert tuple(preview[63, 100]) == (0, 158, 115) and preview[5, 5].max() < 200
 

@@ -81,9 +81,7 @@ def test_train_reads_the_exported_sheet_and_geojson(tmp_path, monkeypatch, most_
     monkeypatch.setattr(results, "MAX_BOXES", most_boxes)
     folder = tmp_path / "slides"
     for seed, name in enumerate(["one", "two"]):  # with bounds, from which QuPath measures
-        made_slides.unscan(
-            made_slides.write_slide(folder / f"{name}.tif", made_slides.picture(seed=seed)), 32, 32, 448, 320
-        )
+        made_slides.write_leica(folder / f"{name}.scn", made_slides.picture(seed=seed), 32, 32)
     with opened(folder) as viewer:
         label_some(viewer, '=1+1, "é"', "<b>007")
         viewer.label("<b>007", viewer.row(96, 64), viewer.row(96, 96), viewer.row(128, 64))

@@ -27,7 +27,7 @@ from fewpatch.slides.annotations.qupath import fold_class
 from fewpatch.slides.readers.images import read_header
 from fewpatch.slides.readers.pyramid import Pixels
 from fewpatch.slides.slide import Slide
-from fewpatch.storage.files import PathLike, atomic, write_json
+from fewpatch.storage.files import PathLike, atomic, fit_name, write_json
 from fewpatch.storage.outputs import output_folder, replacing
 
 FORMAT_VERSION = 1
@@ -225,7 +225,7 @@ def _write_report(
                 if files[index].patches:  # otherwise `load` has said so
                     problems.add(str(error), failed=1)
             else:
-                mask = f"{MASKS}/{index + 1:03}-{slide.name}.png"  # numbered, since slides may share a name
+                mask = f"{MASKS}/" + fit_name(f"{index + 1:03}-{slide.name}", ".png")  # slides may share a name
                 with atomic(out / mask) as partial:
                     drawn.image.save(partial)
                 files[index] = replace(files[index], tissue_mm2=drawn.tissue_mm2, mask=mask)

@@ -21,7 +21,7 @@ from fewpatch.retrieval.active_learning import MAX_PICKS, choose_patches
 from fewpatch.retrieval.pool import open_pool
 from fewpatch.slides.annotations.qupath import format_area, write_features
 from fewpatch.slides.slide import Slide
-from fewpatch.storage.files import PathLike, atomic, write_csv
+from fewpatch.storage.files import PathLike, atomic, fit_name, write_csv
 from fewpatch.storage.outputs import output_table
 
 
@@ -123,6 +123,6 @@ def _write_boxes(table: pd.DataFrame, folder: Path, mpp: float | None) -> bool:
         with Slide(source, mpp) as slide:
             boxes = shapely.box(rows["x"], rows["y"], rows["x"] + rows["extent"], rows["y"] + rows["extent"])
             named = zip(boxes, rows["line"], strict=True)
-            features = [format_area(box, name=f"line {line}", origin=slide.bounds[:2]) for box, line in named]
-        write_features(folder / f"{name}.suggested.geojson", features)
+            features = [format_area(box, name=f"line {line}", origin=slide.qupath_origin) for box, line in named]
+        write_features(folder / fit_name(name, ".suggested.geojson"), features)
     return len(slides) > 0

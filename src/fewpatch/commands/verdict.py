@@ -27,7 +27,7 @@ from fewpatch.maps.verdict.report import lesion_features, write_verdict_report
 from fewpatch.patches.problems import Problems
 from fewpatch.patches.tables import read_table
 from fewpatch.slides.annotations.qupath import write_features
-from fewpatch.storage.files import PathLike, write_csv, write_json
+from fewpatch.storage.files import PathLike, fit_name, write_csv, write_json
 from fewpatch.storage.outputs import output_file, output_folder, replacing
 
 UNFAMILIAR_LESION_SHARE = 0.5
@@ -178,7 +178,7 @@ def verdict_predict(verdict_model: PathLike, heatmaps: PathLike, out: PathLike) 
         rows, tables = [], {}
         for name, lesions in _measure_lesions(source, scans, model.lesion, model.threshold):
             shapes = lesion_features(lesions, model, scans[name])
-            write_features(staging / _LESION_SHAPES / f"{name}.lesions.geojson", shapes)
+            write_features(staging / _LESION_SHAPES / fit_name(name, ".lesions.geojson"), shapes)
             rows.append({"slide": name, **_classify_slide(model, scans[name], lesions)})
             tables[name] = lesions.table
         table = pd.DataFrame(rows).astype({"lesion_count": int}).round(6)

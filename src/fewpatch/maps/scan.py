@@ -31,7 +31,7 @@ class ScanTask:
         """The finished scan of these very pixels with these settings, if the folder holds one."""
         scan = scan_files.read_finished(self.folder)
         same = scan and (scan.slide.key, scan.grid.mpp, scan.method) == (self.slide.key, self.slide.mpp, settings)
-        return scan if same else None
+        return scan if scan and same and scan.origin == self.slide.qupath_origin else None
 
 
 @dataclass(eq=False)
@@ -71,6 +71,7 @@ class Scanner:
             method=settings,
             grid=grid,
             bounds=slide.bounds,
+            qupath_origin=slide.qupath_origin,
             runtime=predictions.runtime,
             tiles=len(heatmap),
             unreadable_tiles=len(order) - len(kept),
@@ -92,8 +93,8 @@ class Scanner:
 def write_results(folder: Path, heatmap: Heatmap, slide: Slide, notice: str | None) -> None:
     """Write every file of a slide's folder but its record."""
     write_csv(folder / scan_files.TILES, heatmap.table())
-    write_features(folder / scan_files.TILE_SHAPES, overlays.tile_features(heatmap, slide.bounds[:2]))
-    write_features(folder / scan_files.REGIONS, overlays.region_features(heatmap, slide.bounds[:2]))
+    write_features(folder / scan_files.TILE_SHAPES, overlays.tile_features(heatmap, slide.qupath_origin))
+    write_features(folder / scan_files.REGIONS, overlays.region_features(heatmap, slide.qupath_origin))
     overlays.write_probability_map(folder / scan_files.PROBABILITY_MAP, heatmap)
     thumbnail = picture.make_thumbnail(slide, heatmap)
     with atomic(folder / scan_files.THUMBNAIL) as partial:

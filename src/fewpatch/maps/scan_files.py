@@ -64,11 +64,17 @@ class Scan(Settings):
     method: ScanSettings
     grid: Grid
     bounds: Box
+    qupath_origin: tuple[int, int] | None = None  # a scan of 0.1.0 has only its bounds
     runtime: str
     tiles: PositiveInt
     unreadable_tiles: int
     areas_mm2: tuple[float, ...]
     file_bytes: dict[str, int]
+
+    @property
+    def origin(self) -> tuple[int, int]:
+        """The level-0 (x, y) from which the scan's GeoJSON is measured."""
+        return self.qupath_origin or self.bounds[:2]
 
     @property
     def unfamiliar_share(self) -> float:

@@ -11,13 +11,14 @@ from typing import NamedTuple
 from fewpatch.slides.readers.formats import SCANNER_SUFFIXES
 from fewpatch.slides.readers.images import IMAGE_SUFFIXES
 from fewpatch.slides.slide import slide_name
+from fewpatch.storage.files import fit_name, repair_name
 
 NameParts = tuple[str, ...]
 
 
 def fold_name(name: str) -> str:
     """A name as Windows and macOS compare it."""
-    return unicodedata.normalize("NFC", name).casefold()
+    return unicodedata.normalize("NFC", repair_name(name)).casefold()
 
 
 def spell_file_name(name: str) -> list[str]:
@@ -47,7 +48,8 @@ def name_slides(paths: Sequence[Path], reserved: Collection[str] = ()) -> list[s
     for index, path in enumerate(paths):
         longer = f"{path.parent.name}_{path.name}"
         choices = itertools.chain([names[index], longer], (f"{longer}-{number}" for number in itertools.count(2)))
-        names[index] = next(name for name in choices if fold_name(name) not in taken)
+        fitted = (fit_name(repair_name(name)) for name in choices)
+        names[index] = next(name for name in fitted if fold_name(name) not in taken)
         taken.add(fold_name(names[index]))
     return names
 

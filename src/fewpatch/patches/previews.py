@@ -12,7 +12,7 @@ from fewpatch.slides.annotations.regions import read_annotations
 from fewpatch.slides.colours import class_colours
 from fewpatch.slides.readers.pyramid import Colour
 from fewpatch.slides.slide import Slide
-from fewpatch.slides.tissue import find_tissue, tissue_preview
+from fewpatch.slides.tissue import draw_tissue, find_tissue
 
 PREVIEW_PX = 1024
 
@@ -29,7 +29,7 @@ class Preview:
 def draw_preview(slide: Slide, file: Path | None, options: SlideOptions, palette: dict[str, int]) -> Preview:
     """Draw one slide and its annotation `file`. `palette` numbers the colours by folded class, and gains new ones."""
     tissue = find_tissue(slide, options.tissue)
-    image = Image.fromarray(tissue_preview(slide, tissue, max_px=PREVIEW_PX))
+    image = Image.fromarray(draw_tissue(slide, tissue, max_px=PREVIEW_PX))
     regions = read_annotations(file, slide, options.annotation_offset).regions if file else ()
     numbers = {region.label: palette.setdefault(fold_class(region.label), len(palette)) for region in regions}
     colours = class_colours(len(palette))

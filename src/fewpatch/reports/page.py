@@ -12,7 +12,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fewpatch import __version__
-from fewpatch.storage.files import write_bytes
+from fewpatch.storage.files import write_text
 
 
 def write_report(path: Path, template: str, **values: object) -> None:
@@ -26,7 +26,7 @@ def write_report(path: Path, template: str, **values: object) -> None:
     )
     environment.filters.update(percent=_percent, count="{:,}".format, decimals=_decimals, rgb=_rgb)
     page = environment.get_template(template).render({"notice": None, "fewpatch_version": __version__, **values})
-    write_bytes(path, page.encode(errors="replace"))  # a file's name need not be valid Unicode
+    write_text(path, page)
 
 
 def _percent(share: float | None, digits: int = 1) -> str:

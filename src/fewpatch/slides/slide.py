@@ -17,8 +17,8 @@ from PIL import Image
 from fewpatch.console import log
 from fewpatch.errors import InputError
 from fewpatch.slides.readers.formats import Pyramid, find_main_file, open_pyramid
-from fewpatch.slides.readers.pyramid import MAX_MPP, MIN_MPP, Box, Facts, Pixels, UnreadableRegion, filled
-from fewpatch.storage.files import PathLike, digest
+from fewpatch.slides.readers.pyramid import MAX_MPP, MIN_MPP, Box, Facts, Pixels, UnreadableRegion, make_canvas
+from fewpatch.storage.files import PathLike, digest, repair_name
 from fewpatch.threads import map_in_threads
 
 ICC_POLICY = "ignored"
@@ -32,7 +32,7 @@ _PIECE_PX = 64  # damage is traced down to pieces of this side
 
 def slide_name(path: Path) -> str:
     """The name that tables and output folders give a slide: its file's stem, or its DICOM folder's name."""
-    return path.name if path.is_dir() else path.stem
+    return repair_name(path.name if path.is_dir() else path.stem)
 
 
 class Slide:
@@ -133,7 +133,7 @@ class Slide:
     def overview(self, downsample: float) -> tuple[Pixels, npt.NDArray[np.bool_]]:
         """The whole frame this many times smaller, and a mask of the pixels that no level could give."""
         width, height = (max(round(side / downsample), 1) for side in (self.width, self.height))
-        pixels, damaged = filled(width, height, self.background), np.zeros((height, width), bool)
+        pixels, damaged = make_canvas(width, height, self.background), np.zeros((height, width), bool)
         failures = itertools.count(1)
 
         def fill(level: int, box: Box, out: Pixels, lost: npt.NDArray[np.bool_]) -> None:

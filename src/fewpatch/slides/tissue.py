@@ -93,7 +93,7 @@ def find_tissue(slide: Slide, rule: TissueRule = "detect") -> Tissue:
     return Tissue(mask, marks.ink & ~damaged, slide.width, slide.height, slide.mpp)
 
 
-def tissue_preview(slide: Slide, tissue: Tissue | None = None, grid: Grid | None = None, max_px: int = 1024) -> Pixels:
+def draw_tissue(slide: Slide, tissue: Tissue | None = None, grid: Grid | None = None, max_px: int = 1024) -> Pixels:
     """A thumbnail with the tissue outlined in green, the rest dimmed and ink in orange.
 
     With a grid, the outline is that of the tiles which are kept.

@@ -17,6 +17,21 @@ PathLike = str | os.PathLike[str]
 
 _FORMULA = re.compile(r"^(?='*[=+\-@\t\r])")
 _DEFUSED = re.compile(r"^'(?='*[=+\-@\t\r])")
+_AS_LATIN_1 = {0xDC00 + byte: byte for byte in range(0x80, 0x100)}
+_MAX_NAME_BYTES = 255
+
+
+def repair_name(name: str) -> str:
+    """A file's name as valid text. Bytes that are not UTF-8 are read as Latin-1, which older systems wrote."""
+    return name if name.isascii() else name.translate(_AS_LATIN_1)
+
+
+def fit_name(stem: str, ending: str = "") -> str:
+    """A file name of `stem` and `ending`. A stem that leaves no room is cut, and ends in a digest of itself."""
+    encoded, room = os.fsencode(stem), _MAX_NAME_BYTES - len(ending.encode())
+    if len(encoded) <= room:
+        return stem + ending
+    return f"{encoded[: room - 9].decode(errors='ignore')}-{digest(stem)[:8]}{ending}"
 
 
 def digest(*parts: object) -> str:
@@ -59,12 +74,13 @@ def write_bytes(path: Path, data: bytes, private: bool = False) -> None:
 
 def write_text(path: Path, text: str) -> None:
     """Write UTF-8 atomically."""
-    write_bytes(path, text.encode())
+    write_bytes(path, repair_name(text).encode())
 
 
 def write_json(path: Path, value: object) -> None:
     """Write JSON atomically."""
-    write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+    text = json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
+    write_bytes(path, text.encode(errors="backslashreplace"))  # a path that is not UTF-8 reads back as it was
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -83,7 +99,7 @@ def csv_text(table: "pd.DataFrame") -> str:
 
     words = table.select_dtypes(exclude=["number", "bool"]).columns
     safe = table.assign(**{name: table[name].map(defuse) for name in words}).rename(columns=defuse)
-    return str(safe.to_csv(index=False, lineterminator="\n"))
+    return repair_name(safe.to_csv(index=False, lineterminator="\n"))
 
 
 def unescape_formula(cell: str) -> str:

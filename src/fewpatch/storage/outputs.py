@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from fewpatch.console import log
 from fewpatch.errors import InputError
-from fewpatch.storage.files import PathLike, digest_file, read_record, write_json
+from fewpatch.storage.files import PathLike, digest_file, fit_name, read_record, write_json
 
 OWNERS_RECORD, DIGESTS_RECORD = ".fewpatch-outputs", ".fewpatch-written"
 _STAGING, _FINISHED, _MANIFEST = ".fewpatch-staging", ".fewpatch-finished", ".fewpatch-manifest"
@@ -149,6 +149,6 @@ def _put_in_place(folder: Path) -> None:
 
 
 def _keep_aside(path: Path) -> None:
-    names = (path.with_stem(f"{path.stem}-kept-{number}") for number in itertools.count(1))
+    names = (path.with_name(fit_name(path.stem, f"-kept-{number}{path.suffix}")) for number in itertools.count(1))
     kept = path.rename(next(name for name in names if not name.exists()))
     log.warning(f"{path}: it may hold work that the new file lacks, so it is kept as {kept.name}.")

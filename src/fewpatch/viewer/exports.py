@@ -19,7 +19,7 @@ from fewpatch.patches.tables import make_label_table
 from fewpatch.slides.annotations.qupath import format_area, write_features
 from fewpatch.slides.colours import class_colours
 from fewpatch.slides.slide import Slide
-from fewpatch.storage.files import write_csv
+from fewpatch.storage.files import fit_name, write_csv
 from fewpatch.storage.outputs import replacing
 from fewpatch.training.fit import record_labels, record_provenance
 from fewpatch.training.probe.classifier import Classifier
@@ -81,7 +81,7 @@ def export_labels(session: Session) -> tuple[int, list[Path]]:
             if slide.key in on_slide:
                 folder = staging / QUPATH / ("" if name == slide.name else slide.key[:8])  # namesakes keep their names
                 write_features(
-                    folder / f"{slide.name}.geojson", _outline_labels(on_slide[slide.key], now.classes, slide)
+                    folder / fit_name(slide.name, ".geojson"), _outline_labels(on_slide[slide.key], now.classes, slide)
                 )
     return len(table), [path, session.project / QUPATH] if on_slide.keys() - {""} else [path]
 
@@ -93,4 +93,4 @@ def _outline_labels(tiles: pd.DataFrame, classes: tuple[str, ...], slide: Slide)
         boxes = shapely.box(x, y, x + extent, y + extent)
         merged = (x % extent == 0) & (y % extent == 0) & (len(boxes) > MAX_BOXES)
         for area in (*boxes[~merged], *shapely.get_parts(shapely.union_all(boxes[merged]).simplify(0))):
-            yield format_area(area, label=label, colour=colours[label], origin=slide.bounds[:2])
+            yield format_area(area, label=label, colour=colours[label], origin=slide.qupath_origin)

@@ -7,7 +7,7 @@ from PIL import Image
 
 from fewpatch.patches.patchset import PatchSet, Rows
 from fewpatch.slides.open_slides import OpenSlides
-from fewpatch.slides.readers.pyramid import Box, Pixels, UnreadableRegion, filled
+from fewpatch.slides.readers.pyramid import Box, Pixels, UnreadableRegion, make_canvas
 from fewpatch.slides.slide import Slide
 
 TILE_PX = 256
@@ -49,7 +49,7 @@ class Pictures:
     def _read(self, slide: Slide, box: Box, width: int, height: int) -> bytes:
         with suppress(UnreadableRegion):
             return _encode_jpeg(self._open.use(slide).read(*box, width, height))
-        return _encode_jpeg(filled(width, height, slide.background))
+        return _encode_jpeg(make_canvas(width, height, slide.background))
 
 
 def _encode_jpeg(pixels: Pixels) -> bytes:

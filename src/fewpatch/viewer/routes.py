@@ -1,5 +1,6 @@
 """The routes. Slides and patches are named by number, so no request can name a file."""
 
+import json
 import mimetypes
 from pathlib import Path
 from typing import Annotated, Literal
@@ -15,6 +16,7 @@ from pydantic import Field, NonNegativeInt
 from fewpatch.errors import FewpatchError, InputError
 from fewpatch.patches.patchset import UNLABELLED
 from fewpatch.settings import Settings
+from fewpatch.storage.files import repair_name
 from fewpatch.viewer import payloads
 from fewpatch.viewer.exports import export_labels, save_model
 from fewpatch.viewer.label_store import Kind
@@ -43,10 +45,17 @@ class _ClassName(Settings):
     target: NonNegativeInt | None = None
 
 
+class _JsonResponse(JSONResponse):
+    """JSON that may hold a file's name which is not UTF-8."""
+
+    def render(self, content: object) -> bytes:
+        return repair_name(json.dumps(content, ensure_ascii=False, allow_nan=False)).encode()
+
+
 def make_app(session: Session) -> FastAPI:
     """The page and its API. Serve it behind a Guard."""
     quiet = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
-    app = FastAPI(openapi_url=None, telemetry=quiet)  # type: ignore[arg-type]
+    app = FastAPI(openapi_url=None, default_response_class=_JsonResponse, telemetry=quiet)  # type: ignore[arg-type]
     mimetypes.add_type("text/javascript", ".js")  # Windows' registry may say text/plain, which browsers will not run
     app.mount("/static", StaticFiles(directory=STATIC))
     app.get("/")(lambda: FileResponse(PAGE))
@@ -54,11 +63,11 @@ def make_app(session: Session) -> FastAPI:
     @app.exception_handler(FewpatchError)
     @app.exception_handler(OSError)
     def explain(_: Request, error: Exception) -> Response:
-        return JSONResponse({"detail": str(error)}, 400 if isinstance(error, InputError) else 500)
+        return _JsonResponse({"detail": str(error)}, 400 if isinstance(error, InputError) else 500)
 
     @app.exception_handler(RequestValidationError)
     def refuse(_: Request, error: RequestValidationError) -> Response:
-        return JSONResponse({"detail": f"This request cannot be used: {error.errors()[0]['msg']}."}, 422)
+        return _JsonResponse({"detail": f"This request cannot be used: {error.errors()[0]['msg']}."}, 422)
 
     _add_pictures(app, session)
     _add_queries(app, session)

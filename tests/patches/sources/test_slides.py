@@ -12,9 +12,9 @@ from made_slides import (
     corrupt_tile,
     feature,
     picture,
-    unscan,
     write_asap,
     write_geojson,
+    write_leica,
     write_slide,
 )
 
@@ -84,7 +84,7 @@ def test_unannotated_tissue_is_unlabelled_unless_asked_and_annotations_override_
 
 
 def test_qupath_positions_start_at_the_bounds_and_xml_positions_do_not(tmp_path):
-    path = unscan(write_slide(tmp_path / "a.tif"), 64, 64, 384, 256)
+    path = write_leica(tmp_path / "a.scn", picture(), 64, 64)
     write_geojson(tmp_path / "a.geojson", feature("b", box(2, 0, 5, 2)))
     assert corners(cut(path)) == cells("b")
     moved = cut(path, annotation_offset=(0, 0))

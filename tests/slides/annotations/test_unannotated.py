@@ -12,7 +12,7 @@ TUMOUR, ELSEWHERE = feature("Tumor", box(1, 1, 3, 3)), box(5, 1, 7, 3)
 
 
 def read(folder, *features):
-    slide = SimpleNamespace(width=640, height=448, bounds=(0, 0, 640, 448))
+    slide = SimpleNamespace(width=640, height=448, qupath_origin=(0, 0))
     return read_annotations(write_geojson(folder / "a.geojson", *features), slide)
 
 

@@ -122,5 +122,8 @@ def test_png_and_jpeg_may_state_a_resolution(tmp_path, name, dpi, mpp):
 def test_a_hot_pixel_darkens_nothing(tmp_path, name, dtype, white):
     samples = (RGB * (white / 255)).astype(dtype)
     samples[0, 0] = 65535
-    (tifffile if name == "a.tif" else imagecodecs).imwrite(tmp_path / name, samples)
+    if name == "a.tif":
+        tifffile.imwrite(tmp_path / name, samples, photometric="rgb")
+    else:
+        imagecodecs.imwrite(tmp_path / name, samples)
     assert np.abs(read_image(tmp_path / name).astype(int) - RGB)[1:].max() <= 1

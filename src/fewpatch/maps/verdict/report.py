@@ -36,7 +36,7 @@ def lesion_features(lesions: Lesions, model: VerdictModel, scan: Scan) -> Iterat
             name=f"Lesion {row.pop('lesion')}",
             measurements=row,
             predicted=True,
-            origin=scan.bounds[:2],
+            origin=scan.origin,
         )
 
 

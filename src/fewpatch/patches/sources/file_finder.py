@@ -7,7 +7,7 @@ from pathlib import Path, PureWindowsPath
 from fewpatch.console import listed
 from fewpatch.errors import InputError
 from fewpatch.patches.identity import fold_name, spell_file_name
-from fewpatch.slides.readers.formats import SCANNER_SUFFIXES, is_slide
+from fewpatch.slides.readers.formats import FOREIGN_FORMATS, SCANNER_SUFFIXES, is_slide
 from fewpatch.slides.readers.images import IMAGE_SUFFIXES
 
 
@@ -76,7 +76,7 @@ class FileFinder:
         return entries
 
 
-DATA_SUFFIXES = IMAGE_SUFFIXES | SCANNER_SUFFIXES
+DATA_SUFFIXES = IMAGE_SUFFIXES | SCANNER_SUFFIXES | set(FOREIGN_FORMATS)
 
 
 def absolute_path(path: Path | str) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 
 from fewpatch.errors import InputError
 from fewpatch.slides.readers.formats import is_slide
-from fewpatch.slides.readers.images import IMAGE_SUFFIXES, TIFF_SUFFIXES, read_header
+from fewpatch.slides.readers.images import IMAGE_SUFFIXES, read_header
 
 MAX_PLAIN_SIDE_PX = 8192  # a larger image is never taken for a patch
 MAX_TILED_PATCH_PX = 512
@@ -29,16 +29,6 @@ def _size_bytes(path: Path) -> int:
         return path.stat().st_size
     except OSError:
         return 0  # the reader will name it
-
-
-def is_damaged_tiff(source: str) -> bool:
-    """Whether the file is named as a TIFF, and its header cannot be read."""
-    try:
-        if Path(source).suffix.lower() in TIFF_SUFFIXES:
-            read_header(Path(source))
-    except InputError:
-        return True
-    return False
 
 
 def could_be_patch(source: str) -> bool:

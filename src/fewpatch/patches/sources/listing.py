@@ -1,4 +1,4 @@
-"""Which files DATA names, with their labels, and which of them are slides. No pixel is decoded here."""
+"""Which files DATA names, with their labels, and which of them are slides. Only suspected masks are decoded."""
 
 import os
 from collections.abc import Iterator
@@ -9,24 +9,28 @@ import pandas as pd
 from fewpatch.console import counted, listed
 from fewpatch.errors import InputError
 from fewpatch.patches.problems import Problems
+from fewpatch.patches.sources.companions import find_companions
 from fewpatch.patches.sources.file_finder import DATA_SUFFIXES, absolute_path
-from fewpatch.patches.sources.file_kinds import BLANK_ROW, could_be_patch, find_slides_among, is_damaged_tiff
+from fewpatch.patches.sources.file_kinds import BLANK_ROW, could_be_patch, find_slides_among
 from fewpatch.patches.sources.label_table import list_label_table
 from fewpatch.patches.tables import TABLE_SUFFIXES
-from fewpatch.slides.readers.formats import distinct_slides, is_slide
+from fewpatch.slides.readers.formats import FOREIGN_FORMATS, explain_foreign, is_slide, merge_dicom_series
+from fewpatch.slides.readers.images import TIFF_SUFFIXES, read_header
+from fewpatch.storage.files import repair_name
 from fewpatch.storage.outputs import OWNERS_RECORD, read_owners
 
+_MIN_CORE_SIDE_PX = 1024
 _SPLIT_NAMES = frozenset({"train", "training", "val", "valid", "validation", "test", "testing"})
 _LITTER = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"})
 
 
 def list_files(data: Path, problems: Problems) -> pd.DataFrame:
-    """One row for each file of a folder or row of a sheet.
+    """One row for each file of a folder or row of a label table.
 
     The columns are `id`, `source`, `label`, `slide`, `patient`, `x`, `y`, `extent` (-1 unless given), `mpp` (NaN
     unless given) and `is_slide`.
     """
-    if data.is_dir():
+    if data.is_dir() and data.suffix.lower() not in FOREIGN_FORMATS:
         return _list_folder(data, problems)
     if not data.exists():
         raise InputError(f"{data}: no such file or folder. Check the path.")
@@ -34,10 +38,15 @@ def list_files(data: Path, problems: Problems) -> pd.DataFrame:
         return list_label_table(data, problems)
     if data.suffix.lower() not in DATA_SUFFIXES and not is_slide(data):
         raise InputError(
-            f"{data}: this is not an image, a slide, a label sheet or a PCam file. "
+            f"{data}: this is not an image, a slide, a label table or a PCam file. "
             "Give one of those, or a folder; unpack an archive first."
         )
-    return pd.DataFrame({"id": [data.name], "source": absolute_path(data), **BLANK_ROW, "is_slide": is_slide(data)})
+    return _list_whole([Path(absolute_path(data))]).assign(is_slide=is_slide(data))
+
+
+def _list_whole(paths: list[Path]) -> pd.DataFrame:
+    ids = [repair_name(path.name) for path in paths]
+    return pd.DataFrame({"id": ids, "source": list(map(str, paths)), **BLANK_ROW, "is_slide": True})
 
 
 def _walk(folder: str, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
@@ -57,42 +66,82 @@ def _walk(folder: str, prefix: str = "", above: tuple[str, ...] = ()) -> Iterato
     # Our results are not data. At the top, though, the user may be pointing at what `fetch` or `demo` made.
     unwanted = _LITTER | {name for name, command in owners.items() if above or command == "suggest"}
     for entry in entries:
-        if entry.name.startswith(".") or entry.name in unwanted:
+        name, suffix = prefix + repair_name(entry.name), entry.name[entry.name.rfind(".") :].lower()
+        is_deep_zoom = entry.name.endswith("_files") and f"{entry.name.removesuffix('_files')}.dzi" in names
+        if entry.name.startswith(".") or entry.name in unwanted or is_deep_zoom:
             continue
-        if entry.is_dir():
-            yield from _walk(entry.path, f"{prefix}{entry.name}/", (*above, real))
-        elif entry.name[entry.name.rfind(".") :].lower() in DATA_SUFFIXES:
-            yield prefix + entry.name, entry.path
+        if entry.is_dir() and suffix not in FOREIGN_FORMATS:
+            yield from _walk(entry.path, f"{name}/", (*above, real))
+        elif suffix in DATA_SUFFIXES:
+            yield name, entry.path
 
 
 def _list_folder(folder: Path, problems: Problems) -> pd.DataFrame:
     table = pd.DataFrame(_walk(absolute_path(folder)), columns=["id", "source"], dtype=str).assign(**BLANK_ROW)
+    table["is_slide"] = table["source"].isin(find_slides_among(table["source"].tolist()))
+    companions = find_companions(table.set_index("id")["source"].to_dict(), set(table["id"][table["is_slide"]]))
+    if companions:
+        problems.warn(
+            f"left out {counted(len(companions), 'file')} as masks, previews or originals of converted slides: "
+            f"{listed(sorted(companions))}. To use one, list it in a label table."
+        )
+        table = table[~table["id"].isin(companions)].reset_index(drop=True)
     if table.empty:
         raise InputError(f"{folder}: no images or slides in this folder or below it. Check the path.")
-    loose = ~table["id"].str.contains("/", regex=False)
-    slides = find_slides_among(table["source"].tolist())
-    table["is_slide"] = table["source"].isin(slides)
-    damaged = set(filter(is_damaged_tiff, table["source"][~table["is_slide"]])) if slides else set()
-    if slides and ((len(slides | damaged) == len(table) and loose.any()) or not all(map(could_be_patch, slides))):
-        slides |= damaged  # so that they are counted as slides that failed
-        if len(others := table["id"][~table["source"].isin(slides)]):
+    slides = _choose_slides(table)
+    if slides:
+        others = table["id"][~table["source"].isin(slides)]
+        if len(others):
             problems.warn(
                 f"this folder holds slides, so {counted(len(others), 'small image')} in it went unused: "
                 f"{listed(others)}. Keep patches in a folder of their own."
             )
-        paths = distinct_slides(map(Path, slides))
-        return pd.DataFrame(
-            {"id": [p.name for p in paths], "source": list(map(str, paths)), **BLANK_ROW, "is_slide": True}
-        )
+        return _list_whole(merge_dicom_series(map(Path, slides)))
+    foreign = list(filter(_is_foreign, table["source"][table["is_slide"]]))
+    problems.reject_unreadable([explain_foreign(Path(source)) for source in foreign])
+    return _label_by_folder(folder, table[~table["source"].isin(foreign)].reset_index(drop=True), problems)
+
+
+def _is_foreign(source: str) -> bool:
+    return Path(source).suffix.lower() in FOREIGN_FORMATS
+
+
+def _choose_slides(table: pd.DataFrame) -> set[str]:
+    """The sources to read as slides, or none for a folder of patches: those may hold large images too."""
+    slides = set(table["source"][table["is_slide"]])
+    if not slides:
+        return slides
+    # Damaged files count as slides that failed, and an exported core as a slide even if it is a little smaller.
+    failing_or_large = {source for source in table["source"][~table["is_slide"]] if _may_be_slide(source)}
+    is_all = len(slides | failing_or_large) == len(table)
+    has_loose = not table["id"].str.contains("/", regex=False).all()
+    certain = {source for source in slides if not could_be_patch(source)}
+    if (is_all and (has_loose or certain)) or not all(map(_is_foreign, certain)):
+        return slides | failing_or_large
+    return set()
+
+
+def _may_be_slide(source: str) -> bool:
+    try:
+        header = read_header(Path(source))
+    except InputError:
+        return Path(source).suffix.lower() in TIFF_SUFFIXES
+    return min(header.width, header.height) > _MIN_CORE_SIDE_PX
+
+
+def _label_by_folder(folder: Path, table: pd.DataFrame, problems: Problems) -> pd.DataFrame:
+    loose = ~table["id"].str.contains("/", regex=False)
     table = table.assign(is_slide=False, label=table["id"].str.partition("/")[0].where(~loose, ""))
     if not loose.all():
         if loose.any():
             names = table["id"][loose]
             problems.warn(f"{counted(len(names), 'image')} outside the class folders got no label: {listed(names)}.")
-        folders = {path.name for path in folder.glob("[!.]*/") if not (path / OWNERS_RECORD).exists()}
-        if empty := sorted(folders - _LITTER - set(table["label"])):
+        folders = {repair_name(path.name) for path in folder.glob("[!.]*/") if not (path / OWNERS_RECORD).exists()}
+        empty = sorted(folders - _LITTER - set(table["label"]))
+        if empty:
             problems.warn(f"no images in {listed(empty)}, so there is no such class.")
-        if splits := sorted(label for label in table["label"].unique() if label.lower() in _SPLIT_NAMES):
+        splits = sorted(label for label in table["label"].unique() if label.lower() in _SPLIT_NAMES)
+        if splits:
             problems.warn(
                 f"{listed(splits)} became class names. If they are splits, give one, such as {folder / splits[-1]}."
             )

@@ -21,6 +21,7 @@ from fewpatch.patches.sources.slide_reader import SlideReader
 from fewpatch.slides.slide import Slide
 from fewpatch.slides.tiling import Grid, make_grid, reading_order
 from fewpatch.slides.tissue import TissueRule
+from fewpatch.storage.files import repair_name
 from fewpatch.threads import map_in_threads
 
 DEFAULT_MPP, DEFAULT_SIZE_PX = 0.5, 160
@@ -143,7 +144,7 @@ def _describe_places(slide: Slide, places: pd.DataFrame, extent: int, name: str)
     """The columns of a PatchSet for positions on one slide."""
     corners = [f"{x},{y}" for x, y in zip(places["x"].tolist(), places["y"].tolist(), strict=True)]
     table = places.assign(
-        id=[f"{name}@{corner}" for corner in corners],
+        id=[repair_name(f"{name}@{corner}") for corner in corners],
         key=[f"{slide.key}:{extent}:{corner}" for corner in corners],
         source=str(slide.path),
         extent=extent,

@@ -1,7 +1,7 @@
 """Writing GeoJSON that QuPath imports.
 
 Features are made as JSON text, which keeps half a million tiles quick and small. Positions come in as level-0
-pixels, and `origin` is subtracted from them: pass `slide.bounds[:2]`, since QuPath measures from the bounds.
+pixels, and `origin` is subtracted from them: pass `slide.qupath_origin`, from which QuPath measures.
 """
 
 import json

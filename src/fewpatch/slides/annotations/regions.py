@@ -74,11 +74,11 @@ def read_annotations(path: Path, slide: Slide | None = None, offset: tuple[float
     Args:
         path: The annotation file.
         slide: If given, regions and marks are clipped to it.
-        offset: Level-0 (x, y) added to every point. By default that is the slide's bounds for GeoJSON, since QuPath
-            measures from them, and nothing for XML.
+        offset: Level-0 (x, y) added to every point. By default that is the slide's `qupath_origin` for GeoJSON,
+            and nothing for XML.
     """
     if offset is None:
-        offset = slide.bounds[:2] if slide and not is_xml(path) else (0, 0)
+        offset = slide.qupath_origin if slide and not is_xml(path) else (0, 0)
     shapes = read_shapes(path)
     if any(offset):
         moved = shapely.transform([shape.geometry for shape in shapes], lambda xy: xy + offset)

@@ -12,7 +12,7 @@ from PIL import Image
 
 from fewpatch.errors import InputError
 from fewpatch.slides.readers.images import IMAGE_SUFFIXES, TIFF_SUFFIXES, read_header, read_image
-from fewpatch.slides.readers.pyramid import Box, Facts, Pixels, filled, paste
+from fewpatch.slides.readers.pyramid import Box, Facts, Pixels, make_canvas, paste
 from fewpatch.slides.readers.scanners import OpenSlidePyramid
 from fewpatch.slides.readers.tiff import TiffPyramid, is_decodable
 from fewpatch.slides.readers.tiff_layout import CONVERT, Layout, list_pages, read_layout
@@ -60,7 +60,7 @@ def is_slide(path: Path) -> bool:
     return suffix in SCANNER_SUFFIXES
 
 
-def distinct_slides(paths: Iterable[Path]) -> list[Path]:
+def merge_dicom_series(paths: Iterable[Path]) -> list[Path]:
     """These slides, sorted, with each DICOM series named once: by its folder if it has one to itself."""
     paths = set(paths)
     slides = {path for path in paths if not _is_dicom(path)}
@@ -86,11 +86,16 @@ def _group_dicom(paths: Iterable[Path]) -> list[list[Path]]:
     return list(series.values())
 
 
+def explain_foreign(path: Path) -> str:
+    """The message for a slide in one of the FOREIGN_FORMATS."""
+    suffix = path.suffix.lower()
+    return f"{path}: {suffix} slides are not supported. {FOREIGN_FORMATS[suffix]}"
+
+
 def find_main_file(path: Path) -> Path:
     """The file to open for a slide that may be named by its DICOM folder."""
-    suffix = path.suffix.lower()
-    if suffix in FOREIGN_FORMATS:
-        raise InputError(f"{path}: {suffix} slides are not supported. {FOREIGN_FORMATS[suffix]}")
+    if path.suffix.lower() in FOREIGN_FORMATS:
+        raise InputError(explain_foreign(path))
     if path.is_file():
         return path
     if not path.is_dir():
@@ -112,7 +117,7 @@ class ImagePyramid:
 
     def read(self, level: int, box: Box) -> Pixels:
         """A box of the only level. What lies beyond the image is background."""
-        pixels = filled(box[2], box[3], self.facts.background)
+        pixels = make_canvas(box[2], box[3], self.facts.background)
         paste(pixels, self._pixels, -box[0], -box[1])
         return pixels
 

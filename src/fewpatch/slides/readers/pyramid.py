@@ -44,7 +44,7 @@ def paste(target: Pixels, source: Pixels, left: int, top: int) -> None:
         target[y0:y1, x0:x1] = source[y0 - top : y1 - top, x0 - left : x1 - left]
 
 
-def filled(width: int, height: int, colour: Colour) -> Pixels:
+def make_canvas(width: int, height: int, colour: Colour) -> Pixels:
     """A picture of one colour: (height, width, 3)."""
     pixels = np.empty((height, width, 3), np.uint8)
     pixels.reshape(height, 3 * width)[:] = np.frombuffer(bytes(colour) * width, np.uint8)  # by rows: far faster

@@ -11,7 +11,7 @@ from cachetools import LRUCache, cached
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, TIFF
 
 from fewpatch.errors import InputError
-from fewpatch.slides.readers.pyramid import Box, Facts, Pixels, UnreadableRegion, filled, paste
+from fewpatch.slides.readers.pyramid import Box, Facts, Pixels, UnreadableRegion, make_canvas, paste
 from fewpatch.slides.readers.samples import Encoding, Samples, is_ycbcr, measure_white, refuse_dark_field
 from fewpatch.slides.readers.tiff_layout import CONVERT, Layout, Page, Planes, has_alpha
 
@@ -93,7 +93,7 @@ class TiffPyramid:
         x, y, width, height = box
         stored = self._levels[level]
         across, down = stored.tile_width, stored.tile_height
-        pixels = filled(width, height, self.facts.background)
+        pixels = make_canvas(width, height, self.facts.background)
         inside = pixels[: max(stored.height - y, 0), : max(stored.width - x, 0)]  # edge tiles hold padding
         for row in range(max(y // down, 0), min(ceil((y + height) / down), stored.down)):
             for column in range(max(x // across, 0), min(ceil((x + width) / across), stored.across)):
