@@ -9,12 +9,13 @@ import pytest
 import timm
 import torch
 from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RemoteEntryNotFoundError
+from safetensors.torch import save_file
 from timm.layers import SwiGLUPacked
 
 from fewpatch.errors import InputError
 from fewpatch.model import backbones
 from fewpatch.model.backbones import build_network, find_preset, plan_backbone
-from fewpatch.model.encoder import EncoderSettings, new_encoder
+from fewpatch.model.encoder import EncoderSettings, adapt_encoder, new_encoder
 from fewpatch.model.presets import PRESETS
 
 SWIGLU = {"img_size": 224, "init_values": 1e-5, "num_classes": 0, "mlp_layer": SwiGLUPacked, "act_layer": torch.nn.SiLU}
@@ -23,12 +24,37 @@ AS_PUBLISHED = {
     "uni2-h": ("vit_giant_patch14_224", {**WIDE, "reg_tokens": 8}),
     "h-optimus-0": ("vit_giant_patch14_224", {**WIDE, "reg_tokens": 4}),
     "virchow": ("vit_huge_patch14_224", {**SWIGLU, "mlp_ratio": 5.3375, "global_pool": ""}),
+    "virchow2": ("vit_huge_patch14_224", {**SWIGLU, "mlp_ratio": 5.3375, "global_pool": "", "reg_tokens": 4}),
+    "h0-mini": ("vit_base_patch14_reg4_dinov2", {**SWIGLU, "mlp_ratio": 5.33334}),
+    "uni": ("vit_large_patch16_224", {"init_values": 1e-5, "num_classes": 0}),
 }
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Every repository holds the files of `tmp_path`. Call it to publish weights there, and get their encoder."""
+
+    def download(repository, file):
+        if not (tmp_path / file).exists():
+            raise RemoteEntryNotFoundError("404", response=Mock(headers={}))
+        return tmp_path / file
+
+    def publish(weights, **config):
+        (tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-8")
+        save_file(weights, tmp_path / "model.safetensors")
+        return new_encoder(EncoderSettings(backbone="hf-hub:lab/encoder"), 150)
+
+    monkeypatch.setattr(backbones, "try_to_load_from_cache", lambda repository, file: None)
+    monkeypatch.setattr(backbones, "hf_hub_download", download)
+    return publish
 
 
 @pytest.mark.parametrize(
     ("name", "millions", "width", "depth", "tokens"),
     [
+        ("uni", 303, 1024, 24, 196),
+        ("h0-mini", 85.7, 768, 12, 256),
+        ("virchow2", 632, 1280, 32, 256),
         ("uni2-h", 681, 1536, 24, 256),
         ("virchow", 632, 1280, 32, 256),
         ("h-optimus-0", 1135, 1536, 40, 256),
@@ -40,7 +66,7 @@ AS_PUBLISHED = {
 )
 def test_preset_has_its_published_size(name, millions, width, depth, tokens):
     preset = PRESETS[name]
-    assert find_preset(f"hf-hub:{preset.repository}") is preset
+    assert find_preset(f"hf-hub:{preset.repository}") == find_preset(f"hf_hub:{preset.repository.lower()}") == preset
     assert json.loads(json.dumps(preset.arguments)) == preset.arguments
     with torch.device("meta"):
         network = build_network(plan_backbone(preset, 160, True))
@@ -51,15 +77,14 @@ def test_preset_has_its_published_size(name, millions, width, depth, tokens):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", AS_PUBLISHED)
 @torch.no_grad()
-def test_giant_reads_a_checkpoint_of_its_makers_network(name, tmp_path, monkeypatch):
+def test_a_preset_reads_a_checkpoint_of_its_makers_network(name, hub, tmp_path, monkeypatch):
     architecture, arguments = AS_PUBLISHED[name]
     theirs = timm.create_model(architecture, depth=1, weight_init="skip", **arguments).eval()
     for key, weight in theirs.named_parameters():
         if "gamma" in key or "token" in key or "pos_embed" in key:
             weight.normal_()
-    torch.save(theirs.state_dict(), tmp_path / PRESETS[name].weights_file)
+    torch.save(theirs.state_dict(), tmp_path / "pytorch_model.bin")
     monkeypatch.setitem(PRESETS, name, replace(PRESETS[name], arguments={**PRESETS[name].arguments, "depth": 1}))
-    monkeypatch.setattr(backbones, "try_to_load_from_cache", lambda repository, file: str(tmp_path / file))
     monkeypatch.setattr(torch, "load", load := Mock(wraps=torch.load))
 
     encoder = new_encoder(EncoderSettings(backbone=name, pools=("mean", "token"), turns=1), 150)
@@ -67,7 +92,7 @@ def test_giant_reads_a_checkpoint_of_its_makers_network(name, tmp_path, monkeypa
     assert [call.kwargs["weights_only"] for call in load.call_args_list] == [True]
     images = torch.rand(1, 3, 224, 224)
     tokens = theirs.forward_features((images - encoder.mean) / encoder.std)
-    expected = torch.cat([tokens[:, -256:].mean(1), tokens[:, 0]], 1)
+    expected = torch.cat([tokens[:, theirs.num_prefix_tokens :].mean(1), tokens[:, 0]], 1)
     torch.testing.assert_close(encoder(images), expected, atol=1e-4, rtol=1e-4)
 
 
@@ -85,14 +110,7 @@ def test_missing_weights_give_the_remedy(error, message, monkeypatch):
         new_encoder(EncoderSettings(backbone="uni2-h"), 224)
 
 
-def test_a_repository_with_only_a_bin_file_gives_tensors_and_nothing_else(tmp_path, monkeypatch):
-    def download(repository, file):
-        if not (tmp_path / file).exists():
-            raise RemoteEntryNotFoundError("404", response=Mock(headers={}))
-        return tmp_path / file
-
-    monkeypatch.setattr(backbones, "try_to_load_from_cache", lambda repository, file: None)
-    monkeypatch.setattr(backbones, "hf_hub_download", download)
+def test_a_repository_with_only_a_bin_file_gives_tensors_and_nothing_else(hub, tmp_path):
     (tmp_path / "config.json").write_text('{"architecture": "test_resnet"}', encoding="utf-8")
     settings, theirs = EncoderSettings(backbone="hf-hub:lab/encoder"), timm.create_model("test_resnet")
     torch.save(theirs.state_dict(), tmp_path / "pytorch_model.bin")
@@ -100,3 +118,41 @@ def test_a_repository_with_only_a_bin_file_gives_tensors_and_nothing_else(tmp_pa
     torch.save({**theirs.state_dict(), "object": Fraction(1, 2)}, tmp_path / "pytorch_model.bin")
     with pytest.raises(InputError, match="more than tensors"):
         new_encoder(settings, 160)
+
+
+SMALL = {"depth": 2, "embed_dim": 24}
+
+
+@pytest.mark.parametrize(
+    ("unstated", "message"),
+    [
+        ({"init_values": 1e-5}, r"0 are missing and 4 have no place, such as blocks\.0\.ls1\.gamma"),
+        ({"depth": 1}, r"12 are missing and 0 have no place, such as blocks\.1\."),
+        ({"mlp_layer": SwiGLUPacked}, "size mismatch for blocks.0.mlp.fc2"),
+    ],
+)
+def test_weights_of_another_network_are_refused(hub, unstated, message):
+    theirs = timm.create_model("vit_tiny_patch16_224", **SMALL | unstated)
+    with pytest.raises(InputError, match=f"model.safetensors: these weights do not fit.*{message}.*Choose another"):
+        hub(theirs.state_dict(), architecture="vit_tiny_patch16_224", model_args=SMALL)
+
+
+@pytest.mark.parametrize("classes", [0, 7])
+@pytest.mark.parametrize("architecture", ["vit_tiny_patch16_224", "vit_small_patch14_dinov2"])
+def test_a_classifier_is_left_out_whether_or_not_timm_expects_one(hub, architecture, classes):
+    arguments = {**SMALL, "img_size": 112}
+    theirs = timm.create_model(architecture, num_classes=classes, **arguments)
+    network = hub(theirs.state_dict(), architecture=architecture, model_args=arguments).network
+    assert network.pos_embed.equal(theirs.pos_embed)
+    assert not any(module._load_state_dict_post_hooks for module in network.modules())
+
+
+@pytest.mark.parametrize(
+    ("architecture", "arguments"),
+    [("test_resnet", {}), ("test_vit", {"img_size": 96}), ("vit_tiny_patch16_224", SMALL)],
+)
+def test_a_hub_encoder_runs_at_its_own_size(hub, architecture, arguments):
+    weights = timm.create_model(architecture, **arguments).state_dict()
+    card = {"input_size": [3, 96, 96]}
+    encoder = hub(weights, architecture=architecture, model_args=arguments, pretrained_cfg=card)
+    assert encoder.input_px == adapt_encoder(encoder, EncoderSettings(), 150).input_px == 96

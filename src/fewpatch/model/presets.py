@@ -22,6 +22,7 @@ class Preset:
 
 
 DEFAULT_BACKBONE = "dino-small"
+PRESET_PX = 224  # every preset was trained at this size
 
 # Kaiko and Lunit publish their weights outside the hub. These repositories are a third party's copies in timm's format.
 _KAIKO: dict[str, Any] = {"licence": "Kaiko Non-Commercial Public License", "mean": (0.5,) * 3, "std": (0.5,) * 3}
@@ -30,11 +31,13 @@ _LUNIT: dict[str, Any] = {
     "mean": (0.70322989, 0.53606487, 0.66096631),
     "std": (0.21716536, 0.26081574, 0.20723464),
 }
+_BIOPTIMUS: dict[str, Any] = {"mean": (0.707223, 0.578729, 0.703617), "std": (0.211883, 0.230117, 0.177517)}
+_VIRCHOW = {"embed_dim": 1280, "depth": 32, "num_heads": 16, "mlp_ratio": 5.3375}
 
 
 def _small_vit(token_px: int, tag: str, maker: dict[str, Any]) -> Preset:
     architecture = f"vit_small_patch{token_px}_224"
-    return Preset(f"1aurent/{architecture}.{tag}", architecture, input_px=224, **maker)
+    return Preset(f"1aurent/{architecture}.{tag}", architecture, input_px=PRESET_PX, **maker)
 
 
 PRESETS = {
@@ -44,7 +47,15 @@ PRESETS = {
     "kaiko-small-8": _small_vit(8, "kaiko_ai_towards_large_pathology_fms", _KAIKO),
     "lunit-small-16": _small_vit(16, "lunit_dino", _LUNIT),
     "lunit-small-8": _small_vit(8, "lunit_dino", _LUNIT),
-    # The makers of the giants pass classes for SwiGLU, which a model file cannot hold. timm's DINOv2 giants have those
+    "uni": Preset(
+        "MahmoodLab/UNI",
+        "vit_large_patch16_224",
+        "CC-BY-NC-ND-4.0",
+        {"init_values": 1e-5},  # without it, the network has no place for the LayerScale weights
+        weights_file="pytorch_model.bin",
+        input_px=PRESET_PX,
+    ),
+    # The makers of the rest pass classes for SwiGLU, which a model file cannot hold. timm's DINOv2 giants have those
     # built in, so they give the same networks from numbers alone.
     "uni2-h": Preset(
         "MahmoodLab/UNI2-h",
@@ -52,23 +63,37 @@ PRESETS = {
         "CC-BY-NC-ND-4.0",
         {"depth": 24, "reg_tokens": 8},
         weights_file="pytorch_model.bin",
-        input_px=224,
+        input_px=PRESET_PX,
     ),
     "virchow": Preset(
         "paige-ai/Virchow",
         "vit_giant_patch14_dinov2",
         "Apache-2.0",
-        {"embed_dim": 1280, "depth": 32, "num_heads": 16, "mlp_ratio": 5.3375},
+        _VIRCHOW,
         weights_file="pytorch_model.bin",
-        input_px=224,
+        input_px=PRESET_PX,
+    ),
+    "virchow2": Preset(
+        "paige-ai/Virchow2",
+        "vit_giant_patch14_dinov2",
+        "CC-BY-NC-ND-4.0",
+        {**_VIRCHOW, "reg_tokens": 4},
+        input_px=PRESET_PX,
     ),
     "h-optimus-0": Preset(
         "bioptimus/H-optimus-0",
         "vit_giant_patch14_reg4_dinov2",
         "Apache-2.0",
-        mean=(0.707223, 0.578729, 0.703617),
-        std=(0.211883, 0.230117, 0.177517),
         weights_file="pytorch_model.bin",
-        input_px=224,
+        input_px=PRESET_PX,
+        **_BIOPTIMUS,
+    ),
+    "h0-mini": Preset(
+        "bioptimus/H0-mini",
+        "vit_giant_patch14_reg4_dinov2",
+        "CC-BY-NC-ND-4.0",
+        {"embed_dim": 768, "depth": 12, "num_heads": 12},
+        input_px=PRESET_PX,
+        **_BIOPTIMUS,
     ),
 }

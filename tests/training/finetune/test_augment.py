@@ -22,7 +22,8 @@ def drawn(settings, count, zoom=1):
 
 
 def applied(settings, pixels, parameters, out_px=None):
-    return augment.Augment(settings, out_px or pixels.shape[1])(pixels, torch.from_numpy(parameters))
+    side = out_px or pixels.shape[1]
+    return augment.Augment(settings, side, side)(pixels, torch.from_numpy(parameters))
 
 
 def test_colour_jitter_matches_torchvision_in_every_order():

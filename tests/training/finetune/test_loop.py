@@ -8,6 +8,7 @@ import torch
 from fewpatch.commands.load import load
 from fewpatch.errors import FewpatchError
 from fewpatch.inference.classify import classify
+from fewpatch.inference.devices import use_device
 from fewpatch.training.finetune import batches as feed
 from fewpatch.training.finetune import loop
 from fewpatch.training.finetune.step import Network, Step
@@ -129,5 +130,6 @@ def test_a_full_gpu_gives_a_remedy(patches, monkeypatch):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(Step, "__call__", full)
+    monkeypatch.setattr(loop, "use_device", lambda device, remedy: use_device(torch.device("cuda"), remedy))
     with pytest.raises(FewpatchError, match=r"--set loop\.batch=16"):
         fit(patches, tiny.recipe("paper-crc"))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fewpatch.model.encoder import resampling_matrix
 from fewpatch.model.pixels import Restain, draw_stains, to_unit
 from fewpatch.training.recipe import Augmentation
 
@@ -58,22 +59,30 @@ def blends(
 
 
 class Augment(nn.Module):
-    """Maps uint8 (batch, side, side, 3) and `draw`'s parameters to float32 (batch, 3, out_px, out_px) in 0..1."""
+    """Maps uint8 (batch, side, side, 3) and `draw`'s parameters to float32 (batch, 3, out_px, out_px) in 0..1.
+
+    A crop of `crop_px` that is larger than `out_px` is shrunk as the encoder shrinks it in prediction.
+    """
 
     luma: Tensor
+    shrink: Tensor | None
     sectors: Tensor
 
-    def __init__(self, settings: Augmentation, out_px: int) -> None:
+    def __init__(self, settings: Augmentation, crop_px: int, out_px: int) -> None:
         super().__init__()
-        self.settings, self.out_px, self.restain = settings, out_px, Restain()
+        self.settings, self.restain = settings, Restain()
+        self.sampled_px = max(crop_px, out_px)  # sampling more coarsely than the pixels would alias
+        self.register_buffer("shrink", torch.tensor(resampling_matrix(crop_px, out_px)) if crop_px > out_px else None)
         self.register_buffer("luma", torch.tensor(LUMA).view(1, 3, 1, 1))
         self.register_buffer("sectors", torch.tensor([5.0, 3.0, 1.0]).view(1, 3, 1, 1))
 
     def forward(self, pixels: Tensor, parameters: Tensor) -> Tensor:
         settings = self.settings
-        shape = [len(pixels), 3, self.out_px, self.out_px]
+        shape = [len(pixels), 3, self.sampled_px, self.sampled_px]
         grid = F.affine_grid(parameters[:, AFFINE].reshape(-1, 2, 3), shape, align_corners=False)
         images = F.grid_sample(to_unit(pixels), grid, padding_mode="reflection", align_corners=False)
+        if self.shrink is not None:
+            images = self.shrink @ images @ self.shrink.T
         if settings.stain:
             images = self.restain(images, parameters[:, STAIN])
         if settings.brightness or settings.contrast or settings.saturation or settings.hue:

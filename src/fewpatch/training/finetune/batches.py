@@ -51,9 +51,14 @@ class BatchSource:
 
     def batches(self, first: int, stop: int) -> Iterator[Batch]:
         """The batches of these steps, on the device."""
+        steps = range(first, stop)
         if self.resident is not None:
-            return map(self._batch, range(first, stop))
-        return map_in_threads(self._batch, range(first, stop), torch.get_num_threads())
+            batches: Iterator[Batch] = map(self._batch, steps)
+        else:
+            batches = map_in_threads(self._batch, steps, torch.get_num_threads())
+        # Only the caller's thread transfers: on MPS, several at once can abort (pytorch#197805).
+        for pixels, parameters, targets in batches:
+            yield Batch(self._send(pixels).repeat(self.views, 1, 1, 1), self._send(parameters), self._send(targets))
 
     def rows(self, step: int) -> Rows:
         """The global batch. An epoch shows each patch once, and fills its last batch from its first."""
@@ -67,16 +72,18 @@ class BatchSource:
         return order[1][within * self.batch : (within + 1) * self.batch]
 
     def _batch(self, step: int) -> Batch:
+        """With each patch's pixels once, and on the host unless they are resident."""
         rng, mine = np.random.default_rng([self.seed, 1, step]), slice(ranks.rank(), None, ranks.world())
         rows = self.rows(step)[mine]
         views = [augment.draw(self.settings, rng, self.batch, self.zoom)[mine] for _ in range(self.views)]
         corners = rng.integers(0, self.patches.size_px - self.window_px + 1, (self.batch, 2))[mine]
         if self.resident is None:
-            pixels = self._send(self._windows(torch.from_numpy(self.patches.read(rows)), np.arange(len(rows)), corners))
+            pixels = self._windows(torch.from_numpy(self.patches.read(rows)), np.arange(len(rows)), corners)
+            pixels = self._pin(pixels)
         else:
             pixels = self._windows(self.resident, rows, corners)
         parameters, targets = torch.from_numpy(np.concatenate(views)), torch.from_numpy(self.patches.targets[rows])
-        return Batch(pixels.repeat(self.views, 1, 1, 1), self._send(parameters), self._send(targets))
+        return Batch(pixels, parameters, targets)
 
     def _windows(self, images: Tensor, rows: Rows, corners: Rows) -> Tensor:
         places = torch.from_numpy(np.column_stack([rows, corners]))
@@ -87,10 +94,11 @@ class BatchSource:
         return images[row[:, None, None], (top[:, None] + span)[:, :, None], (left[:, None] + span)[:, None, :]]
 
     def _send(self, tensor: Tensor) -> Tensor:
+        return self._pin(tensor).to(self.device, non_blocking=self.device.type == "cuda")
+
+    def _pin(self, tensor: Tensor) -> Tensor:
         """From pinned memory a copy does not make the host wait for the GPU."""
-        if self.device.type == "cuda":
-            return tensor.pin_memory().to(self.device, non_blocking=True)
-        return tensor.to(self.device)
+        return tensor.pin_memory() if self.device.type == "cuda" and tensor.is_cpu else tensor
 
     def _load(self) -> Tensor | None:
         """All pixels on the device, if they fit."""

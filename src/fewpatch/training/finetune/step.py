@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import torch
-from timm.layers import Attention
+from timm.layers import Attention, convert_sync_batchnorm
 from torch import Tensor, nn
 
 from fewpatch.console import log
@@ -51,7 +51,8 @@ class Step:
     def __init__(self, network: Network, loop: Loop, settings: Augmentation, device: torch.device, images: int) -> None:
         self.device = device
         cuda = device.type == "cuda"
-        loss: nn.Module = _Loss(network, loop, Augment(settings, network.encoder.input_px), device).to(device)
+        augment = Augment(settings, network.size_px, network.encoder.input_px)
+        loss = _Loss(network, loop, augment, device).to(device)
         network.encoder.network.to(memory_format=choose_layout(device))
         if device.type == "cpu" and has_bf16(device):
             for module in network.modules():
@@ -68,14 +69,7 @@ class Step:
             fused=True,
             capturable=cuda,
         )
-        if ranks.world() > 1:
-            if cuda:  # so that batch norm sees the global batch; torch has this for GPUs only
-                nn.SyncBatchNorm.convert_sync_batchnorm(network.encoder.network)
-            # Blocks past the last pooled one get no gradient, which a static graph allows for.
-            loss = nn.parallel.DistributedDataParallel(loss, static_graph=True)
-        self.loss: Callable[..., Tensor] = loss
-        if cuda and images >= COMPILE_FROM_IMAGES and _can_compile(device):
-            self.loss = torch.compile(loss, dynamic=False)
+        self.loss = _speed_up(loss, device, images)
         self.loss_sum = torch.zeros((), device=device)
         self._graphed = cuda and ranks.world() == 1
         self._graph: tuple[torch.cuda.CUDAGraph, Batch] | None = None
@@ -113,7 +107,7 @@ class Step:
     def _replay(self, batch: Batch) -> None:
         if self._graph is None:
             graph, inputs = torch.cuda.CUDAGraph(), Batch(*(tensor.clone() for tensor in batch))
-            # Errors are checked in this thread alone, since the feed's threads go on meanwhile.
+            # Errors are checked in this thread alone, since the threads that read batches go on meanwhile.
             with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
                 self._run(inputs)
             self._graph = graph, inputs
@@ -121,6 +115,20 @@ class Step:
         for fixed, new in zip(inputs, batch, strict=True):
             fixed.copy_(new)
         graph.replay()
+
+
+def _speed_up(loss: nn.Module, device: torch.device, images: int) -> Callable[..., Tensor]:
+    """The loss shared among the ranks, if there are several, or else compiled, if the run will repay it."""
+    cuda = device.type == "cuda"
+    if ranks.world() > 1:
+        if cuda:  # so that batch norm sees the global batch; torch has this for GPUs only
+            convert_sync_batchnorm(loss)  # torch's own drops the activations that timm keeps in its norm layers
+        # Blocks past the last pooled one get no gradient, which a static graph allows for.
+        # torch.compile is known to fail over one (pytorch#93672).
+        return nn.parallel.DistributedDataParallel(loss, static_graph=True)
+    if cuda and images >= COMPILE_FROM_IMAGES and _can_compile(device):
+        return torch.compile(loss, dynamic=False)
+    return loss
 
 
 def _can_compile(device: torch.device) -> bool:
