@@ -10,6 +10,7 @@ from fewpatch.commands.evaluate import evaluate
 from fewpatch.commands.load import load
 from fewpatch.errors import InputError
 from fewpatch.model.model import load_model
+from fewpatch.patches.options import SlideOptions
 
 
 @pytest.fixture(scope="module")
@@ -117,6 +118,12 @@ def test_annotated_slides_are_scored_only_at_a_known_resolution(model, tmp_path)
     unscaled.mpp = None
     with pytest.raises(InputError, match="µm/px"):
         run(unscaled, slide, tmp_path / "out")
+
+
+def test_the_cap_on_training_tiles_leaves_the_test_set_whole(model, tmp_path):
+    slide = made_slides.annotated_slide(tmp_path / "one.tif", names={"a": "dark", "b": "pink"})
+    _, metrics, _ = run(model, slide, tmp_path / "out", slide_options=SlideOptions(max_per_class=3))
+    assert [one["patches"] for one in metrics["per_class"]] == [20, 0, 24]
 
 
 def test_bad_input_is_refused_and_no_file_is_lost(model, tmp_path):

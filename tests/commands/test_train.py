@@ -14,6 +14,7 @@ from fewpatch.commands.pretrain import pretrain
 from fewpatch.commands.train import train
 from fewpatch.errors import FewpatchError, InputError
 from fewpatch.inference import features as embeddings
+from fewpatch.inference.projection import FeatureSet
 from fewpatch.model.model import load_model
 from fewpatch.patches.field_of_view import FieldOfView
 from fewpatch.patches.loading import open_data
@@ -130,7 +131,7 @@ def test_two_ranks_give_the_gradients_of_one_process(data, tmp_path):
     script = tmp_path / "run.py"
     script.write_text(
         "import sys, json, os, safetensors.torch, fewpatch\n"
-        "from fewpatch.training import loop, step\n"
+        "from fewpatch.training.finetune import step\n"
         "real = step.Step.__call__\n"
         "def recording(self, *arguments):\n"
         "    real(self, *arguments)\n"
@@ -173,6 +174,24 @@ def test_a_list_of_doubts_is_kept_once_someone_has_typed_in_it(data, tmp_path):
     assert doubts() == first and "dark/0.png" in first.read_text()
     first.write_text("checked")
     assert doubts() == doubts() != first and first.read_text() == "checked"
+
+
+def test_the_cap_on_training_tiles_leaves_validation_whole(tmp_path):
+    taught, held_out = (made.annotated_slide(tmp_path / f"{seed}.tif", seed=seed) for seed in range(2))
+    options = {"recipe": tiny.recipe(), "patch_size": 64, "slide_options": SlideOptions(max_per_class=3)}
+    trained = train(taught, tmp_path / "m", validation=held_out, **options)
+    assert trained.model.provenance["labels"] == {"a": 3, "b": 3}
+    assert trained.estimate.patches == len(made.cells("ab"))
+
+
+def test_a_damaged_unlabelled_tile_teaches_nothing(data, tmp_path, monkeypatch):
+    monkeypatch.setattr("fewpatch.patches.sources.slides.MAX_CHECKED_TILES", 0)  # so that it is found only when read
+    slide = made.corrupt_tile(made.write_slide(tmp_path / "pool.tif"), 128, 64)
+    pools, real = [], FeatureSet.fit_projection
+    monkeypatch.setattr(FeatureSet, "fit_projection", lambda known, *rows: pools.append(known) or real(known, *rows))
+    train(data[0], tmp_path / "m", recipe=tiny.recipe(), mpp=0.5, unlabelled=slide)
+    offered, used = load(slide, size_px=32, tiles="all").table, pools[-1].patches.table
+    assert offered[~offered["key"].isin(used["key"])][["x", "y"]].to_numpy().tolist() == [[128, 64]]
 
 
 def test_data_that_would_go_unused_is_refused(data, tmp_path):

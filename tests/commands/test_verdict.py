@@ -15,8 +15,10 @@ from fewpatch.evaluation.intervals import wilson
 from fewpatch.maps.verdict.labels import choose_lesion
 from fewpatch.maps.verdict.lesions import FEATURES
 from fewpatch.maps.verdict.model import cross_validate_slides, fit_linear, load_verdict_model
+from fewpatch.patches.options import SlideOptions
 from fewpatch.slides.annotations.regions import read_annotations
 
+EVERYTHING = {"slide_options": SlideOptions(tissue="everything")}
 LAYOUTS = {"clear": ("bbbb", "bbbb"), "micro": ("abbb", "bbbb"), "macro": ("aaab", "aaab")}
 
 
@@ -73,11 +75,13 @@ def test_the_patch_models_slides_and_patients_are_left_out(trained, heatmaps, tm
     assert result.model == trained.model
 
 
-@pytest.mark.parametrize("change, message", [("model", "another patch model"), ("stride", "--stride 32")])
+@pytest.mark.parametrize(
+    "change, message", [({}, "another patch model"), ({"stride": 16}, "--stride 32"), (EVERYTHING, "--tissue")]
+)
 def test_other_heatmaps_are_refused(trained, heatmaps, model, wary_model, tmp_path, change, message):
     mixed = shutil.copytree(heatmaps, tmp_path / "mixed")
     slide = heatmaps.parent / "slides" / "slide-micro1.tif"
-    predict(wary_model, slide, mixed) if change == "model" else predict(model, slide, mixed, stride=16)
+    predict(model if change else wary_model, slide, mixed, **change)
     with pytest.raises(InputError, match=f"slide-micro1 came.*{message}"):
         verdict_predict(trained.path, mixed, tmp_path / "out")
     with pytest.raises(InputError, match=message):

@@ -54,6 +54,13 @@ def test_a_damaged_cache_is_computed_again(patches, place):
     assert (extract(made, patches) == right).all()
 
 
+def test_features_from_other_code_are_not_reused(patches, monkeypatch):
+    extract(encoder(), patches)
+    monkeypatch.setattr(embeddings, "CODE_VERSION", embeddings.CODE_VERSION + 1)
+    extract(encoder(), patches)
+    assert len(list(cache.cache_folder().glob("embeddings/*/*.safetensors"))) == 2
+
+
 def test_the_cache_keeps_under_its_cap(patches, monkeypatch):
     extract(encoder(), patches)
     [(old, size)] = cache._list_entries()

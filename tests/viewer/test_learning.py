@@ -17,6 +17,7 @@ from fewpatch.commands.train import train
 from fewpatch.commands.view import view
 from fewpatch.errors import InputError
 from fewpatch.inference.classify import classify
+from fewpatch.inference.projection import FeatureSet
 from fewpatch.model.model import load_model
 from fewpatch.retrieval import pool as pools
 from fewpatch.training.probe.fit import PRETRAINED_ON_THEM
@@ -31,6 +32,20 @@ def label_some(viewer, purple="purple", pink="pink"):
 
 def is_pink(viewer):
     return (viewer.session.pool.table["x"] >= 192).to_numpy()
+
+
+def test_the_estimate_learns_no_projection_from_a_held_out_slide(slides, monkeypatch):
+    learnt_from, real = [], FeatureSet.fit_projection
+
+    def record(known, rows=None):
+        learnt_from.append(sorted(set(known.patches.table["slide"].iloc[slice(None) if rows is None else rows])))
+        return real(known, rows)
+
+    with opened(slides) as viewer:
+        monkeypatch.setattr(FeatureSet, "fit_projection", record)
+        label_some(viewer)
+        assert "by slide" in viewer.get("accuracy").json()["estimate"]["method"]
+    assert sorted(learnt_from) == [["one"], ["two"]]
 
 
 @pytest.mark.slow

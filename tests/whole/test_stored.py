@@ -1,6 +1,6 @@
-"""Files that version 0.1.0 wrote from generated slides. Every later release must open them, so never remake them.
+"""Files that fewpatch wrote from generated slides. Every later release must open them, so never remake them.
 
-The model file and the label store are tested beside their code. For a new format, `write_results` makes new files.
+The version 1 model and the label store are tested beside their code. For a new format, `write_results` makes new files.
 """
 
 import json
@@ -13,12 +13,14 @@ import pytest
 import safetensors.numpy
 import tifffile
 import tiny
+import torch
 from command_line import FIELD, NETWORK, run, succeed, write_study
 from safetensors import safe_open
 
 from fewpatch.errors import InputError
 from fewpatch.evaluation.metrics import point_scores
 from fewpatch.maps import scan_files
+from fewpatch.model.model import load_model
 from fewpatch.studies.run_files import read_result
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -96,15 +98,38 @@ def test_a_newer_verdict_model_or_heatmap_is_refused_by_name(old, name):
     assert ran.code == 2 and all(word in ran.err for word in (Path(name).name, "format 99", "Upgrade"))
 
 
-def test_a_stored_cell_gives_its_row_and_a_newer_one_is_refused_by_name(old):
+def test_a_stored_run_gives_its_row_and_a_newer_one_is_refused_by_name(old):
     row = pd.read_csv(old / "compared" / "results.csv").iloc[0]
     path = old / "compared" / "cells" / f"{row['cell']}.safetensors"
-    cell = read_result(path)
-    assert (cell.classes, cell.label_counts.sum()) == (("stroma", "tumour"), row["labels"])
-    found = point_scores(cell.probabilities, cell.targets)
+    result = read_result(path)
+    assert (result.classes, result.label_counts.sum()) == (("stroma", "tumour"), row["labels"])
+    found = point_scores(result.probabilities, result.targets)
     assert np.allclose(list(found.values()), row[list(found)].tolist())
     with safe_open(path, "np") as file:
         header = json.loads(file.metadata()["fewpatch"]) | {"version": 99}
     path.write_bytes(safetensors.numpy.save({}, {"fewpatch": json.dumps(header)}))
     with pytest.raises(InputError, match=f"{path.name}: cell format 99"):
         read_result(path)
+
+
+def test_a_version_2_model_opens_with_its_private_file():
+    model = load_model(STORED / "formats-v2" / "model.safetensors")
+    assert (model.classes, model.size_px, model.mpp) == (("stroma", "tumour"), 32, 0.5)
+    logits = model(torch.linspace(0, 1, 3 * 32 * 32).view(1, 3, 32, 32))
+    assert logits[0].tolist() == pytest.approx([0, 1.5317], abs=1e-2)
+    patients = pd.DataFrame({"key": "", "slide_key": "", "slide": "", "patient": ["generated-patient-0", "other"]})
+    assert model.leakage.overlap(patients)["patient"].tolist() == [True, False]
+
+
+@pytest.mark.slow
+def test_a_version_2_verdict_model_accepts_new_heatmaps_from_its_patch_model(tmp_path):
+    stored, study = STORED / "formats-v2", write_study(tmp_path)
+    succeed("predict", stored / "model.safetensors", study / "cohort", "-o", study / "heatmaps")
+    succeed("verdict", "predict", stored / "verdict.json", study / "heatmaps", "-o", study / "now")
+    assert pd.read_csv(study / "now" / "verdicts.csv")["label"].tolist() == ["clear", "lesion"] * 3
+
+
+def test_a_version_2_run_opens():
+    result = read_result(STORED / "formats-v2" / "382fa0defad9f0a86e3ad1f6ef182d10.safetensors")
+    assert (result.classes, result.label_counts.tolist()) == (("stroma", "tumour"), [2, 2])
+    assert result.probabilities.argmax(1).tolist() == result.targets.tolist() == [1, 1, 0, 0, 1, 1, 0, 0]
