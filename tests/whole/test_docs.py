@@ -105,10 +105,16 @@ def test_the_demo_and_the_tutorial_run_with_no_connection(tmp_path, monkeypatch)
     with contextlib.chdir(tmp_path), watch_sockets() as hosts:
         for arguments in commands("\n".join(blocks(page, "sh"))):
             succeed(*arguments)
+            if arguments[0] == "suggest":  # the reader fills in the table
+                pd.read_csv("next.csv", dtype=str).assign(label="tumour").to_csv("next.csv", index=False)
         exec("\n".join(blocks(page, "python")), names)
     assert set(hosts) <= LOOPBACK
     for path in re.findall(r"`([\w/-]+\.(?:html|csv|png))`", prose(page)):
         assert (tmp_path / path).exists() or (tmp_path / "fewpatch-demo" / path).exists(), path
     assert "generated, not real" in (tmp_path / "fewpatch-demo/heatmaps/report.html").read_text(encoding="utf-8")
     assert (tmp_path / "python/model.safetensors").read_bytes() == (tmp_path / "model.safetensors").read_bytes()
+    outlined = fewpatch.load(tmp_path / "fewpatch-demo/slides/training", size_px=96)
+    assert (
+        sum(fewpatch.load_model(tmp_path / "improved.safetensors").provenance["labels"].values()) == len(outlined) + 12
+    )
     assert len(pd.read_csv(tmp_path / "verdicts/verdicts.csv")) == 4 and len(names["tumour"]) > 20
