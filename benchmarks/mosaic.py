@@ -27,7 +27,7 @@ TOP_LEVEL_PX = 1024
 
 
 def write_mosaic(path: Path, patches: np.ndarray, layout: np.ndarray, mpp: float, tile_px: int = TILE_PX) -> Path:
-    """Write the slide whose cell (row, column) is `patches[layout[row, column]]`, or glass where that is GLASS.
+    """Write the slide whose tile (row, column) is `patches[layout[row, column]]`, or glass where that is GLASS.
 
     `patches` is (n, side, side, 3) uint8. Besides them, memory holds about one stored tile, whatever the slide's size.
     """
@@ -59,21 +59,23 @@ def _tiles(
 ) -> Iterator[bytes]:
     """One level's stored tiles in order, each as a JPEG."""
     side = patches.shape[1]
-    cell = math.ceil(side / factor)
+    small_px = math.ceil(side / factor)
     if factor > 1:
-        patches = np.stack([Image.fromarray(patch).resize((cell, cell), Image.Resampling.BOX) for patch in patches])
+        patches = np.stack(
+            [Image.fromarray(patch).resize((small_px, small_px), Image.Resampling.BOX) for patch in patches]
+        )
 
     def encoded(pixels: np.ndarray) -> bytes:
         return bytes(imagecodecs.jpeg8_encode(pixels, level=JPEG_QUALITY, subsampling="420"))
 
-    def spans(length: int, cells: int) -> list[tuple[slice, np.ndarray]]:
-        """For each stored tile on one axis: the cells that it crosses, and its pixels' places in a strip of those."""
+    def spans(length: int, count: int) -> list[tuple[slice, np.ndarray]]:
+        """For each stored tile on one axis: the patches that it crosses, and its pixels' places in a strip of those."""
         found = []
         for start in range(0, length, tile_px):
-            centres = np.minimum(np.arange(start, start + tile_px) * factor + factor // 2, cells * side - 1)
-            places = centres * cell // side
-            first, last = places[0] // cell, places[-1] // cell
-            found.append((slice(first, last + 1), places - first * cell))
+            centres = np.minimum(np.arange(start, start + tile_px) * factor + factor // 2, count * side - 1)
+            places = centres * small_px // side
+            first, last = places[0] // small_px, places[-1] // small_px
+            found.append((slice(first, last + 1), places - first * small_px))
         return found
 
     glass = encoded(np.full((tile_px, tile_px, 3), GLASS_LEVEL, np.uint8))
@@ -86,26 +88,26 @@ def _tiles(
                 continue
             block = patches[chosen]
             block[chosen == GLASS] = GLASS_LEVEL
-            block = block.swapaxes(1, 2).reshape(len(chosen) * cell, -1, 3)
+            block = block.swapaxes(1, 2).reshape(len(chosen) * small_px, -1, 3)
             yield encoded(block.take(y, 0).take(x, 1))
 
 
-def disc(shape: tuple[int, int], cells: int, centre: tuple[float, float] | None = None) -> np.ndarray:
-    """A mask of the `cells` cells nearest to `centre` (row, column), which defaults to the middle."""
+def disc(shape: tuple[int, int], count: int, centre: tuple[float, float] | None = None) -> np.ndarray:
+    """A mask of the `count` tiles nearest to `centre` (row, column), which defaults to the middle."""
     row, column = centre or ((shape[0] - 1) / 2, (shape[1] - 1) / 2)
     distances = np.hypot(np.arange(shape[0])[:, None] - row, np.arange(shape[1]) - column)
     mask = np.zeros(shape, bool)
-    mask.flat[np.argsort(distances, axis=None, kind="stable")[:cells]] = True
+    mask.flat[np.argsort(distances, axis=None, kind="stable")[:count]] = True
     return mask
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Write a square mosaic slide with a disc of tissue in its middle.")
-    parser.add_argument("patches", help="a folder or label sheet of patches")
+    parser.add_argument("patches", help="a folder or label table of patches")
     parser.add_argument("out", type=Path)
     parser.add_argument("--mpp", type=float, required=True, help="the patches' µm/px")
     parser.add_argument("--side", type=int, default=20_000, help="the slide's least side in pixels")
-    parser.add_argument("--tiles", type=int, default=5000, help="cells of tissue")
+    parser.add_argument("--tiles", type=int, default=5000, help="tiles of tissue")
     parser.add_argument("--distinct", type=int, default=1000, help="the most patches to draw from")
     options = parser.parse_args()
     patches, rng = load(options.patches, mpp=options.mpp), np.random.default_rng(0)

@@ -84,18 +84,18 @@ class Run:
         return self.tiles / self.seconds
 
 
-def prepare(source: Path, mpp: float, cells: int, folder: Path) -> None:
+def prepare(source: Path, mpp: float, tile_count: int, folder: Path) -> None:
     """Write the model, its WSInfer package and the slide."""
     at_mpp = mpp * fewpatch.load(source, mpp=mpp).size_px / SIZE_PX
     patches, rng = fewpatch.load(source, mpp=mpp, size_px=SIZE_PX, at_mpp=at_mpp), np.random.default_rng(0)
     labelled = draw_labels(patches, LABELS_PER_CLASS, 0)
     fewpatch.train(patches.take(labelled), folder / "model.safetensors", backbone=BACKBONE, device="cpu")
     fewpatch.export(folder / "model.safetensors", folder / "package", to="wsinfer")
-    pixels = patches.read(rng.permutation(np.setdiff1d(np.arange(len(patches)), labelled))[:cells])
+    pixels = patches.read(rng.permutation(np.setdiff1d(np.arange(len(patches)), labelled))[:tile_count])
     pixels = pixels[[patch[::4, ::4].std((0, 1)).max() >= BLANK_SPREAD for patch in pixels]]
-    tissue = disc((math.ceil(1.5 * math.sqrt(cells)),) * 2, cells)
+    tissue = disc((math.ceil(1.5 * math.sqrt(tile_count)),) * 2, tile_count)
     layout = np.full(tissue.shape, GLASS)
-    layout[tissue] = np.resize(np.arange(len(pixels)), cells)
+    layout[tissue] = np.resize(np.arange(len(pixels)), tile_count)
     write_mosaic(folder / "slides" / "mosaic.svs", pixels, layout, at_mpp)
 
 
@@ -132,7 +132,7 @@ def main() -> None:
     parser.add_argument("--mpp", type=float, required=True, help="the patches' µm/px")
     parser.add_argument("--wsinfer", type=Path, required=True, help="the python of WSInfer's environment")
     parser.add_argument("--tiatoolbox", type=Path, help="the python of TIAToolbox's environment")
-    parser.add_argument("--tiles", type=int, default=5400, help="cells of tissue in the mosaic")
+    parser.add_argument("--tiles", type=int, default=5400, help="tiles of tissue in the mosaic")
     options = parser.parse_args()
     folder = options.folder.absolute()
     if folder.exists():

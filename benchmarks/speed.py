@@ -6,7 +6,7 @@ The two sets of class folders should differ in patch size. Mosaic slides are bui
 process with an empty cache: "command" counts all of it, and "Python" only the function, after the start-up.
 
 "Stock" is timm's float32 network alone, on a ready batch. "Limit" is the slower of decoding alone and fewpatch's
-fastest arithmetic alone that the feature may use. training.py and viewer.py run last. Runs on Linux and macOS.
+fastest precision alone that the feature may use. training.py and viewer.py run last. Runs on Linux and macOS.
 """
 
 import argparse
@@ -113,18 +113,18 @@ class Bench:
         )
 
 
-def sheet_of(patches, count, path):
+def table_of(patches, count, path):
     table = patches.table.sample(count, random_state=0)
     pd.DataFrame({"path": table["source"], "label": table["label"], "mpp": patches.mpp}).to_csv(path, index=False)
     return path
 
 
-def mosaic_of(patches, cells, path, side_px=0):
+def mosaic_of(patches, tile_count, path, side_px=0):
     rng = np.random.default_rng(0)
     pixels = patches.read(rng.permutation(len(patches))[:1000])
     pixels = pixels[pixels[:, ::4, ::4].std((1, 2)).max(1) >= 8]  # not glass
-    shape = (max(math.ceil(1.3 * cells**0.5), math.ceil(side_px / patches.size_px)),) * 2
-    layout = np.where(disc(shape, cells), rng.integers(len(pixels), size=shape), GLASS)
+    shape = (max(math.ceil(1.3 * tile_count**0.5), math.ceil(side_px / patches.size_px)),) * 2
+    layout = np.where(disc(shape, tile_count), rng.integers(len(pixels), size=shape), GLASS)
     return write_mosaic(path, pixels, layout, patches.mpp)
 
 
@@ -135,23 +135,23 @@ def time_patches(bench, patches, tag, backbone, sizes):
     stock, embedding, classifying = rates = network_rates(model, patches)
     decoding = decoding_rate(lambda path: np.asarray(Image.open(path)), patches.table["source"].tolist()[:2000])
     for count in sizes:
-        sheet = sheet_of(patches, count, bench.folder / f"{tag}-{count}.csv")
+        table = table_of(patches, count, bench.folder / f"{tag}-{count}.csv")
         out, name = f"{tag}-{count}", f"{patches.size_px} px, {backbone}"
         share = count / (
             count + min(count * ProjectionSettings().views, ProjectionSettings().view_budget)
         )  # the rest is views
         chosen = ["--backbone", backbone]
-        bench.run(f"inspect, {name}", count, ["inspect", sheet], limit=decoding)
-        bench.run(f"train, {name}", count, ["train", sheet, "-o", out, *chosen], stock * share, embedding * share)
-        bench.run(f"train again, {name}", count, ["train", sheet, "-o", out, *chosen], stock * share, warm=True)
+        bench.run(f"inspect, {name}", count, ["inspect", table], limit=decoding)
+        bench.run(f"train, {name}", count, ["train", table, "-o", out, *chosen], stock * share, embedding * share)
+        bench.run(f"train again, {name}", count, ["train", table, "-o", out, *chosen], stock * share, warm=True)
         if count > SMALL:
-            suggest = ["suggest", sheet, "-o", f"{out}-next.csv", *chosen]
+            suggest = ["suggest", table, "-o", f"{out}-next.csv", *chosen]
             bench.run(f"suggest, cached, {name}", count, suggest, stock * share, warm=True)
-            search = ["search", sheet, patches.table["source"].iloc[0], "-o", f"{out}-hits.csv", *chosen]
+            search = ["search", table, patches.table["source"].iloc[0], "-o", f"{out}-hits.csv", *chosen]
             bench.run(f"search, cached, {name}", count, search, stock * share, warm=True)
         command = "evaluate" if count == SMALL else "predict"
         limit = min(decoding, classifying if count > SMALL else embedding)
-        bench.run(f"{command}, {name}", count, [command, model, sheet, "-o", f"{out}-{command}"], stock, limit)
+        bench.run(f"{command}, {name}", count, [command, model, table, "-o", f"{out}-{command}"], stock, limit)
     return model, rates
 
 

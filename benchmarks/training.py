@@ -106,7 +106,7 @@ def measure(folder, batch=32, device="auto", rounds=3):
         for _ in range(rounds)
     ]
     print(f"{device}, {torch.get_num_threads()} threads, bf16: {has_bf16(device)}, {patches.size_px} px, batch {batch}")
-    return {name: statistics.median(apply_symmetry[name] for apply_symmetry in turns) for name in contenders}
+    return {name: statistics.median(turn[name] for turn in turns) for name in contenders}
 
 
 if __name__ == "__main__":

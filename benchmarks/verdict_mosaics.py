@@ -2,7 +2,7 @@
 
     python benchmarks/verdict_mosaics.py crc.csv --mpp 0.495
 
-The sheet's slides are dealt into three sets. One trains the patch model, one gives the patches of the mosaics that
+The table's slides are dealt into three sets. One trains the patch model, one gives the patches of the mosaics that
 train the verdict, and one gives those that test it. Mosaics are not patients' slides: their lesions are pure and
 square-edged, and several share a source slide, so this checks the pipeline and says little of clinical accuracy.
 """
@@ -45,7 +45,7 @@ def deal_slides(patches: PatchSet, lesion: str, per_class: int, rng: np.random.G
 def write_cohort(
     folder: Path, patches: PatchSet, lesion: str, count: int, tiles: int, rng: np.random.Generator
 ) -> pd.DataFrame:
-    """Write `count` mosaics, every second with a lesion, and return their `slide`, `label` and `planted` cells."""
+    """Write `count` mosaics, every second with a lesion, and return their `slide`, `label` and `planted` tiles."""
     is_lesion, rows = (patches.table["label"] == lesion).to_numpy(), []
     shape = (round(1.13 * tiles**0.5) + 3,) * 2  # a disc of tissue, with glass around it
     tissue = disc(shape, tiles)
@@ -55,8 +55,8 @@ def write_cohort(
             size = rng.integers(SMALLEST_LESION, max(LARGEST_LESION_SHARE * tiles, SMALLEST_LESION), endpoint=True)
             planted = tissue & disc(shape, size, tuple(rng.choice(np.argwhere(disc(shape, tiles // 3)))))
         chosen = np.full(shape, GLASS)
-        for cells, pool in (planted, is_lesion), (tissue & ~planted, ~is_lesion):
-            chosen[cells] = rng.choice(np.flatnonzero(pool), cells.sum(), replace=cells.sum() > pool.sum())
+        for places, pool in (planted, is_lesion), (tissue & ~planted, ~is_lesion):
+            chosen[places] = rng.choice(np.flatnonzero(pool), places.sum(), replace=places.sum() > pool.sum())
         layout = np.full(shape, GLASS)
         layout[tissue] = np.arange(tiles)
         name = f"{folder.name}-{number:02}"
@@ -67,8 +67,8 @@ def write_cohort(
 
 def run(options: argparse.Namespace, out: Path) -> None:
     rng = np.random.default_rng(options.seed)
-    patches = load(options.sheet, mpp=options.mpp).labelled()
-    lesion = choose_lesion(patches.classes, options.lesion, options.sheet)
+    patches = load(options.table, mpp=options.mpp).labelled()
+    lesion = choose_lesion(patches.classes, options.lesion, options.table)
     sets = deal_slides(patches, lesion, options.labels_per_class, rng)
     taught, *sources = (patches.take(patches.table["slide"].isin(slides).to_numpy()) for slides in sets)
     taught = taught.take(draw_labels(taught, options.labels_per_class, options.seed))
@@ -105,7 +105,7 @@ def run(options: argparse.Namespace, out: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("sheet", type=Path, help="a label sheet of patches with a slide column")
+    parser.add_argument("table", type=Path, help="a label table of patches with a slide column")
     parser.add_argument("--mpp", type=float, default=0.495, help="the patches' µm/px (default: CRC's 0.495)")
     parser.add_argument("--lesion", help="the class to plant (default: the one named tumour)")
     parser.add_argument("--labels-per-class", type=int, default=50)

@@ -1,8 +1,8 @@
 """Time the viewer through its real server over loopback, and score `search`'s neighbours.
 
-    python benchmarks/viewer.py [--data CRC_SHEET_OR_FOLDER] [--mpp 0.495] [--scale 0.1]
+    python benchmarks/viewer.py [--data CRC_TABLE_OR_FOLDER] [--mpp 0.495] [--scale 0.1]
 
-Overlay and search times use generated points, since embedding a million tiles takes hours; the arithmetic is the
+Overlay and search times use generated embeddings, since embedding a million tiles takes hours; the work is the
 same. Image tiles come from a generated JPEG slide while the default encoder really embeds it. Times run from sending
 a request to holding the reply, so they leave out the browser's painting.
 """
@@ -74,8 +74,8 @@ def spread(times_ms):
     return {"median_ms": median, "p95_ms": high, "trials": len(times_ms)}
 
 
-def on_generated_points(folder, count, with_labels):
-    """One slide of `count` tiny tiles, whose points are overlapping clusters, one for each class."""
+def on_generated_embeddings(folder, count, with_labels):
+    """One slide of `count` tiny tiles, whose embeddings are overlapping clusters, one for each class."""
     side, dimensions = int(np.ceil(count**0.5)), ProjectionSettings().dimensions
     truth = rng.integers(CLASSES, size=side**2)
 
@@ -98,7 +98,7 @@ def on_generated_points(folder, count, with_labels):
                 http.post("actions", json={"kind": "label", "target": target, "rows": chosen})
             http.get("slides/0/overlay")
 
-        results = {"tiles": side**2, "points": "generated"}
+        results = {"tiles": side**2, "embeddings": "generated"}
         for target in range(CLASSES):
             http.post("classes", json={"name": f"class {target}"})
         order, done = rng.permutation(side**2), 0
@@ -118,18 +118,18 @@ def while_embedding(folder, seconds):
     slide = write_slide(folder / "textured.tif", np.tile(np.asarray(grain), (5, 5, 1)), "jpeg")
     empty_cache = mock.patch.dict(os.environ, FEWPATCH_CACHE=str(folder))
     with empty_cache, served(slide, 160) as (session, http), ThreadPoolExecutor(PAGE_CONNECTIONS) as page:
-        times, started, first_points_s = [], time.perf_counter(), None
+        times, started, first_embeddings_s = [], time.perf_counter(), None
         while session.embedder.running and time.perf_counter() - started < seconds:
             halvings = rng.integers(4)
             column, row = rng.integers(session.slides[0].width // (TILE_PX << halvings) - np.array(SCREENFUL) + 1)
             paths = [f"slides/0/tiles/{halvings}/{column + i}/{row + j}" for i, j in np.ndindex(SCREENFUL)]
             times += page.map(lambda path: timed_ms(http.get, path), paths)
             time.sleep(0.25)
-            if first_points_s is None and session.embedder.ready.any():
-                first_points_s = round(time.perf_counter() - started, 1)
+            if first_embeddings_s is None and session.embedder.ready.any():
+                first_embeddings_s = round(time.perf_counter() - started, 1)
         if session.embedder.problem:
             raise RuntimeError(session.embedder.problem)
-    return {"slide": "generated", "image_tiles": spread(times), "first_points_after_s": first_points_s}
+    return {"slide": "generated", "image_tiles": spread(times), "first_embeddings_after_s": first_embeddings_s}
 
 
 def neighbours(data, mpp):
@@ -158,8 +158,8 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         parts = {
-            "hundred_thousand": lambda: on_generated_points(folder, round(100_000 * options.scale), True),
-            "million": lambda: on_generated_points(folder, round(1_000_000 * options.scale), False),
+            "hundred_thousand": lambda: on_generated_embeddings(folder, round(100_000 * options.scale), True),
+            "million": lambda: on_generated_embeddings(folder, round(1_000_000 * options.scale), False),
             "while_embedding": lambda: while_embedding(folder, max(20 * options.scale, 4)),
         } | ({"neighbours": lambda: neighbours(options.data, options.mpp)} if options.data else {})
         for part, measure in parts.items():

@@ -31,7 +31,7 @@ from fewpatch.storage.files import PathLike, atomic, fit_name, write_json
 from fewpatch.storage.outputs import output_folder, replacing
 
 FORMAT_VERSION = 1
-SHEET, MASKS, REPORT, FACTS = FILES = "contact-sheet.png", "masks", "report.html", "inspect.json"
+CONTACT_SHEET, MASKS, REPORT, FACTS = FILES = "contact-sheet.png", "masks", "report.html", "inspect.json"
 EXAMPLES = 8  # of each class, and at least _LEAST_EXAMPLES in all
 CLASSES_SHOWN = 40
 SLIDES_SHOWN = 120  # in the report; every slide has its file in masks/
@@ -236,7 +236,7 @@ def _write_report(
     examples = _draw_examples(patches, found.classes[:CLASSES_SHOWN], problems)
     flat = [(number, *example) for number, row in enumerate(examples, 1) for example in row]
     captions = [f"{k}. {found.classes[k - 1].name or _NO_LABEL}\n{name.rpartition('/')[2]}" for k, name, _ in flat]
-    with atomic(out / SHEET) as partial:
+    with atomic(out / CONTACT_SHEET) as partial:
         contact_sheet([pixels for *_, pixels in flat], captions, EXAMPLES).save(partial)
     all_problems, failed = (*found.problems, *map(str, problems.found)), found.failed + len(problems.found)
     found = replace(found, slide_files=tuple(files), problems=all_problems, failed=failed)

@@ -83,7 +83,8 @@ class _Block:
         self.inner, maps = [], inputs
         for conv in inner:
             exact = conv(maps.exact).relu()
-            self.inner.append(_Conv(conv, maps, own := _steps(exact)))
+            own = _steps(exact)
+            self.inner.append(_Conv(conv, maps, own))
             maps = _Maps(exact, self.inner[-1](maps.levels), own)
         self.last, self.shortcut, self.scale, self.zero = _Conv(last, maps, step), None, 1.0, 0
         if block.downsample is not None:
@@ -111,7 +112,10 @@ class Int8ResNet:
         outputs = [[stem(images).relu()]]  # of each block of each stage, after the stem's
         exact = network.maxpool(outputs[0][0])
         for stage in _stages(network):
-            outputs.append([exact := block(exact) for block in stage])
+            outputs.append([])
+            for block in stage:
+                exact = block(exact)
+                outputs[-1].append(exact)
         # A stage's blocks add onto one stream, so they share their steps. The first stage may add onto the stem's.
         self.steps = [_steps(*stage) for stage in outputs]
         if network.layer1[0].downsample is None:

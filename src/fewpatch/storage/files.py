@@ -94,17 +94,17 @@ def read_record(path: Path) -> dict[str, Any]:
 def csv_text(table: "pd.DataFrame") -> str:
     """The table as CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
-    def defuse(cell: object) -> object:
-        return _FORMULA.sub("'", cell) if isinstance(cell, str) else cell
+    def defuse(value: object) -> object:
+        return _FORMULA.sub("'", value) if isinstance(value, str) else value
 
     words = table.select_dtypes(exclude=["number", "bool"]).columns
     safe = table.assign(**{name: table[name].map(defuse) for name in words}).rename(columns=defuse)
     return repair_name(safe.to_csv(index=False, lineterminator="\n"))
 
 
-def unescape_formula(cell: str) -> str:
+def unescape_formula(value: str) -> str:
     """Undo the apostrophe that `csv_text` adds."""
-    return _DEFUSED.sub("", cell)
+    return _DEFUSED.sub("", value)
 
 
 def write_csv(path: Path, table: "pd.DataFrame") -> None:
