@@ -54,7 +54,7 @@ def write_slide(path, pixels, compression):
 def served(slide, size_px, prepare=lambda session: None):
     pool = load(slide, size_px=size_px, tiles="all", slide_options=SlideOptions(tissue="everything"))
     with listen(None) as listener, open_project(slide.with_suffix("")) as store:
-        session = Session(pool, store, load_recipe("quick"), None, None, "cpu")
+        session = Session(pool, store, load_recipe("quick"), None, "cpu")
         prepare(session)
         with serving(session, listener) as address:
             origin, token = address.split("/?token=")

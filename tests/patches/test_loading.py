@@ -16,6 +16,8 @@ from fewpatch.errors import InputError
 from fewpatch.inference.model_data import open_for_model
 from fewpatch.maps.cohort import list_cohort
 from fewpatch.patches import readers as decode
+from fewpatch.patches.field_of_view import FieldOfView
+from fewpatch.patches.loading import open_data
 from fewpatch.patches.options import DataOptions
 from fewpatch.patches.problems import Problems
 from fewpatch.patches.sources import slide_places
@@ -244,8 +246,8 @@ def test_kaggle_sheets(tmp_path, folder):
         ("path,label\n,a\n", "an empty path"),
         ("path,label\n", "no rows"),
         ("picture,label\na/0.png,a\n", "headed path"),
-        ("path,x,y\na/0.png,5,\n", "line 2: only one"),
-        ('path,x,y\na/0.png,"12,800",5\n', "line 2: x is '12,800'"),
+        ("path,mpp\na/0.png,1\na/0.png,2\n", "line 3: a/0.png already has another mpp"),
+        ("path,label\nC:/P1/a/0.png,a\nC:/P2/a/0.png,b\n", "could be C:/P1"),
         ("path,mpp\na/0.png,20x\n", "line 2: mpp is '20x'"),
         ("path,label\na/0,a\n", "could be"),
     ],
@@ -391,7 +393,7 @@ def test_slides_of_one_name_keep_their_own_patients(slides):
     table = load(slides, size_px=32, tiles="all").table
     table = table[table["id"].str.contains("HE")]
     assert set(zip(table["id"].str[:2], table["patient"], strict=True)) == {("P1", "first"), ("P2", "second")}
-    sheet(slides / "patients.csv", "slide,patient\nx/HE.tif,first\ny/HE.tif,second\n")
+    sheet(slides / "patients.csv", "slide,patient\nHE.tif,first\nHE.tif,second\n")
     with pytest.raises(InputError, match="could be the slide of first, second"):
         load(slides, size_px=32, tiles="all")
 
@@ -418,3 +420,22 @@ def test_a_bigtiff_suffix_is_a_slide(slides):
     path = (slides / "one.tif").rename(slides / "one.btf")
     assert find_slides(slides) == [path, slides / "two.tif"]
     assert len(load(path, size_px=32, tiles="all")) == 32
+
+
+@pytest.mark.parametrize(("own_mpp", "model_mpp"), [(None, 0.5), (None, None), (0.5, None)])
+def test_larger_patches_are_not_cropped_for_a_model_unless_both_resolutions_are_known(data, own_mpp, model_mpp):
+    def open_at(size_px, options):
+        return open_for_model(data, options, SimpleNamespace(size_px=size_px, mpp=model_mpp, classes=("a", "b")))
+
+    for options in DataOptions(own_mpp), DataOptions(own_mpp).for_pool():
+        with pytest.raises(InputError, match=r"crop or to shrink 4 images to 8 px.*--mpp"):
+            open_at(8, options)
+        assert np.array_equal(everything(open_at(16, options)), everything(load(data)))
+
+
+def test_a_crop_that_was_asked_for_needs_no_resolution_but_resampling_does(data):
+    options = DataOptions(field_of_view=FieldOfView(8))
+    assert np.array_equal(everything(open_data(data, options.at(8, None))), everything(load(data))[:, 4:12, 4:12])
+    for field in {}, {"whole": True, "size_px": 8}:
+        with pytest.raises(InputError, match="cannot be brought to 1 µm/px"):
+            load(data, at_mpp=1.0, **field)

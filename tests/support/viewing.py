@@ -62,7 +62,7 @@ def opened(data, size_px=SIDE, model=None, project=None, wait=True, prepare=None
     """`prepare(session)` runs before embedding starts; with `wait`, it has finished when the block begins."""
     with listen(None) as listener, open_project(project or default_project(data)) as store:
         pool = load(data, mpp=0.5, size_px=size_px, tiles="all", skip_bad=True)
-        session = Session(pool, store, tiny.recipe(), model and load_model(model), 0.5, "cpu")
+        session = Session(pool, store, tiny.recipe(), model and load_model(model), "cpu")
         if prepare:
             prepare(session)
         with serving(session, listener) as address:

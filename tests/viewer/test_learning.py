@@ -160,7 +160,7 @@ def test_the_export_keeps_a_resolution_that_only_a_sheet_stated(tmp_path):
     (tmp_path / "s.csv").write_text("path,label,x,y,mpp\none.tif,a,64,64,0.25\none.tif,b,192,64,0.25\n", "utf-8")
     with opened(tmp_path / "s.csv") as viewer:
         sheet = pd.read_csv(viewer.post("export")["paths"][0])
-    assert sheet[["extent", "mpp"]].to_numpy().tolist() == [[64, 0.25]] * 2
+    assert sheet[["extent", "mpp"]].to_numpy().tolist() == [[32, 0.25]] * 2
 
 
 @pytest.mark.slow

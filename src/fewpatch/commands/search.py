@@ -13,13 +13,13 @@ from fewpatch.patches.field_of_view import FieldOfView
 from fewpatch.patches.loading import Data, data_path, open_data
 from fewpatch.patches.options import DataOptions, SlideOptions
 from fewpatch.patches.patchset import PatchSet
-from fewpatch.patches.sources.slides import patches_at
-from fewpatch.patches.tables import make_label_table
+from fewpatch.patches.sources.file_finder import absolute_path
+from fewpatch.patches.sources.slides import patches_at, reopen_slide
+from fewpatch.patches.tables.writing import make_label_table
 from fewpatch.retrieval.pool import open_pool
 from fewpatch.retrieval.search import rank_by_similarity
 from fewpatch.slides.readers.formats import is_slide
 from fewpatch.slides.readers.images import IMAGE_SUFFIXES
-from fewpatch.slides.slide import Slide
 from fewpatch.storage.files import PathLike, write_csv
 from fewpatch.storage.outputs import output_table
 
@@ -86,7 +86,9 @@ def search(
         example = _open_example(source, corner, options.at(pool.patches.size_px, pool.patches.mpp), pool.patches)
         hits = rank_by_similarity(pool, example, k, device)
         if path and staging:
-            write_csv(staging / path.name, make_label_table(hits, path, mpp).assign(similarity=hits["similarity"]))
+            write_csv(
+                staging / path.name, make_label_table(hits, path, pool.patches).assign(similarity=hits["similarity"])
+            )
     return Hits(
         hits[["id", "label", "slide", "source", "x", "y", "similarity"]], len(pool.patches), path, pool.patches.failed
     )
@@ -112,6 +114,7 @@ def _open_example(source: Path, corner: tuple[int, int] | None, options: DataOpt
         return open_data(source, options)
     if pool.mpp is None:
         raise InputError(f"{pool.name}: its resolution is unknown, so no slide can be cut to match it. Give --mpp.")
-    example = patches_at(Slide(source, options.fallback_mpp), [corner[0]], [corner[1]], pool.size_px, pool.mpp)
+    slide = reopen_slide(pool, absolute_path(source), options.fallback_mpp)
+    example = patches_at(slide, [corner[0]], [corner[1]], pool.size_px, pool.mpp)
     example.read([0])  # a damaged place is refused here
     return example

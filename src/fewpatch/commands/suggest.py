@@ -14,13 +14,15 @@ from fewpatch.patches.identity import name_slides
 from fewpatch.patches.loading import Data, data_path, open_data
 from fewpatch.patches.options import DataOptions, SlideOptions
 from fewpatch.patches.patchset import PatchSet
+from fewpatch.patches.readers import join_sets
 from fewpatch.patches.sources.pcam import find_pcam
-from fewpatch.patches.tables import make_label_table, read_table
+from fewpatch.patches.sources.slides import reopen_slide
+from fewpatch.patches.tables.reading import read_cells
+from fewpatch.patches.tables.writing import make_label_table
 from fewpatch.reports.pictures import contact_sheet
 from fewpatch.retrieval.active_learning import MAX_PICKS, choose_patches
 from fewpatch.retrieval.pool import open_pool
 from fewpatch.slides.annotations.qupath import format_area, write_features
-from fewpatch.slides.slide import Slide
 from fewpatch.storage.files import PathLike, atomic, fit_name, write_csv
 from fewpatch.storage.outputs import output_table
 
@@ -94,33 +96,39 @@ def suggest(
     known = None if model is None else load_model(model)
     pictures, boxes = f"{path.stem}.png", f"{path.stem}-qupath"
     with output_table(path, "suggest", [pictures, boxes]) as staging:
-        if path.exists() and (read_table(path, ["label"])["label"] != "").any():
+        if path.exists() and (read_cells(path, ["label"]).named["label"] != "").any():
             raise InputError(f"{path} already holds labels. Choose another -o, and add --labels {path} to keep them.")
+        labelled = None
+        if labels is not None and known is None:  # the next round goes on at the field of view of the last
+            labelled = open_data(labels, options)
+            options = options.at(labelled.size_px, labelled.mpp)
         candidates = open_pool(data, options, known, backbone)
         patches = candidates.patches
         if data_path(data).is_dir() and (patches.table["region"] == "").all() and (patches.table["label"] != "").all():
             # Folders that leave nothing to label are taken for slides or batches, not for classes.
             candidates = replace(candidates, patches=patches.relabel([""] * len(patches)))
-        earlier = patches.table.iloc[:0]
-        if labels is not None:
-            earlier = open_data(labels, options.at(patches.size_px, patches.mpp)).labelled().table
-        new = choose_patches(candidates, earlier, n, max(pool, n), seed, device)
-        table = make_label_table(pd.concat([earlier, new.table]), path, mpp)
+        if labels is not None and labelled is None:
+            labelled = open_data(labels, options.at(patches.size_px, patches.mpp))
+        earlier = patches.take(np.arange(0)) if labelled is None else labelled.labelled()
+        new = choose_patches(candidates, earlier.table, n, max(pool, n), seed, device)
+        both = join_sets([earlier, new])
+        table = make_label_table(both.table, path, both)
         lines = [str(line) for line in range(len(earlier) + 2, len(table) + 2)]
         with atomic(staging / pictures) as partial:
             contact_sheet(new.read(np.arange(len(new))), lines).save(partial)
-        on_slides = _write_boxes(new.table.assign(line=lines), staging / boxes, mpp or patches.mpp)
+        on_slides = _write_boxes(new, lines, staging / boxes)
         write_csv(staging / path.name, table)
     return Suggested(
         table, len(new), path, path.with_name(pictures), path.with_name(boxes) if on_slides else None, patches.failed
     )
 
 
-def _write_boxes(table: pd.DataFrame, folder: Path, mpp: float | None) -> bool:
+def _write_boxes(patches: PatchSet, lines: list[str], folder: Path) -> bool:
     """One GeoJSON file of unclassified boxes for each slide. Returns whether there was any."""
+    table = patches.table.assign(line=lines)
     slides = table[table["x"] >= 0].groupby("source")
     for (source, rows), name in zip(slides, name_slides([Path(source) for source in slides.groups]), strict=True):
-        with Slide(source, mpp) as slide:
+        with reopen_slide(patches, source) as slide:
             boxes = shapely.box(rows["x"], rows["y"], rows["x"] + rows["extent"], rows["y"] + rows["extent"])
             named = zip(boxes, rows["line"], strict=True)
             features = [format_area(box, name=f"line {line}", origin=slide.qupath_origin) for box, line in named]

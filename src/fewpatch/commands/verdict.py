@@ -25,7 +25,7 @@ from fewpatch.maps.verdict.model import (
 )
 from fewpatch.maps.verdict.report import lesion_features, write_verdict_report
 from fewpatch.patches.problems import Problems
-from fewpatch.patches.tables import read_table
+from fewpatch.patches.tables.reading import read_cells
 from fewpatch.slides.annotations.qupath import write_features
 from fewpatch.storage.files import PathLike, fit_name, write_csv, write_json
 from fewpatch.storage.outputs import output_file, output_folder, replacing
@@ -227,7 +227,7 @@ def _list_unfinished(folder: Path, scans: Mapping[str, Scan]) -> tuple[str, ...]
     names = {path.parent.name for name in (scan_files.RECORD, scan_files.TILES) for path in folder.glob(f"*/{name}")}
     names |= set(CohortRecord.read(folder).sources)
     if (folder / scan_files.COHORT_TABLE).exists():
-        names |= set(read_table(folder / scan_files.COHORT_TABLE, ["slide"])["slide"])
+        names |= set(read_cells(folder / scan_files.COHORT_TABLE, ["slide"]).named["slide"])
     return tuple(sorted(names - set(scans)))
 
 

@@ -4,7 +4,7 @@ import threading
 import time
 import webbrowser
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fewpatch.errors import InputError
@@ -78,10 +78,10 @@ def view(
         )
     if known is None:
         chosen = resolve_recipe(chosen, backbone=backbone, field_of_view=options.field_of_view)
-        options = options.at(chosen.patch_size, chosen.mpp)
+        options = replace(options, field_of_view=FieldOfView(chosen.patch_size, chosen.mpp))
     with listen(port) as listener, open_project(project or default_project(data)) as store:
         pool = open_pool(data, options, known, backbone).patches if known else open_data(data, options.for_pool())
-        session = Session(pool, store, chosen, known, mpp, device)
+        session = Session(pool, store, chosen, known, device)
         with suppress(KeyboardInterrupt), serving(session, listener) as address:
             print(f"{address}\nLabels are saved as you go, in {session.project}. Press Ctrl-C to stop.", flush=True)
             if browser:

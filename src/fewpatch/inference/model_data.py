@@ -23,7 +23,7 @@ def open_for_model(data: Data, options: DataOptions, model: Model) -> PatchSet:
     problems = Problems(patches.name, found=list(patches.problems))
     problems.warn(
         f"the model states no resolution, so the pixels are taken as they are, at {patches.mpp:g} µm/px. "
-        "Results are wrong unless its training patches were about the same: train it with --mpp."
+        "If its training patches had another, train it again with --mpp."
     )
     return replace(patches, problems=tuple(problems.found))
 

@@ -16,7 +16,7 @@ from fewpatch.maps.scan import Scanner, ScanTask
 from fewpatch.maps.scan_files import Scan, ScannedSlide, ScanSettings
 from fewpatch.maps.scan_report import cohort_table, write_scan_report
 from fewpatch.patches.sources.slides import open_listed_slide
-from fewpatch.patches.tables import relate_path
+from fewpatch.patches.tables.writing import relate_path
 from fewpatch.slides.slide import Slide
 from fewpatch.storage.files import write_csv, write_json
 from fewpatch.storage.outputs import claim_names, remember_content, replacing

@@ -13,11 +13,11 @@ from fewpatch.model.leakage_record import LeakageRecord
 from fewpatch.patches.identity import fold_name, name_slides
 from fewpatch.patches.loading import Data, data_path
 from fewpatch.patches.patchset import PatchSet
-from fewpatch.patches.patients import fill_patients
 from fewpatch.patches.problems import Problems
 from fewpatch.patches.sources.listing import list_files
 from fewpatch.patches.sources.pcam import find_pcam
-from fewpatch.patches.tables import relate_path
+from fewpatch.patches.tables.patients import fill_patients
+from fewpatch.patches.tables.writing import relate_path
 from fewpatch.settings import Settings, validate_settings
 from fewpatch.slides.slide import slide_name
 from fewpatch.storage.files import PathLike, read_record, write_json

@@ -13,6 +13,7 @@ from fewpatch.errors import InputError
 from fewpatch.patches.problems import Problems
 from fewpatch.slides.readers.pyramid import MAX_MPP, MIN_MPP, Pixels
 
+DEFAULT_MPP, DEFAULT_SIZE_PX = 0.5, 160  # on slides
 MPP_TOLERANCE = 0.02
 MIN_SIZE_PX, MAX_SIZE_PX = 8, 8192
 WHOLE_SIDE_RANGE_PX = (32, 2048)
@@ -21,11 +22,15 @@ _SPARE = 0.1  # a strip narrower than this share of a square is not worth one mo
 
 @dataclass(frozen=True)
 class FieldOfView:
-    """A patch's side in pixels, and its µm/px. None keeps the data's own. With `whole`, the side is a minimum."""
+    """A patch's side in pixels, and its µm/px. None keeps the data's own. With `whole`, the side is a minimum.
+
+    It is `inherited` if the side came from a model or from other data, and so is no request to crop.
+    """
 
     size_px: int | None = None
     mpp: float | None = None
     whole: bool = False
+    inherited: bool = False
 
     def __post_init__(self) -> None:
         check_mpp(self.mpp)
@@ -61,7 +66,7 @@ def cut_square(pixels: Pixels, box: npt.NDArray[np.float64], size_px: int) -> Pi
 
 def plan_cuts(images: pd.DataFrame, field: FieldOfView, problems: Problems) -> Cuts:
     """Fit images to a field. `images` has `id`, `width`, `height`, and `mpp` with NaN where it is unknown."""
-    scale, mpp = _find_scales(images["mpp"], field, problems)
+    scale, mpp = _find_scales(images["mpp"], field)
     sizes = images[["width", "height"]].to_numpy(dtype=np.float64)
     reach = np.rint(sizes.min(axis=1) * scale).astype(np.int64)  # the largest patch that each could give
     if field.whole:
@@ -69,7 +74,7 @@ def plan_cuts(images: pd.DataFrame, field: FieldOfView, problems: Problems) -> C
         size_px = max(least, min(int(reach[reach >= least].min(initial=MAX_SIZE_PX)), WHOLE_SIDE_RANGE_PX[1]))
     else:
         size_px = field.size_px or min(max(int(pd.Series(reach).mode().max()), MIN_SIZE_PX), MAX_SIZE_PX)
-    usable = reach >= np.where(scale == 1, size_px, size_px * (1 - MPP_TOLERANCE))
+    usable: npt.NDArray[np.bool_] = reach >= np.where(scale == 1, size_px, size_px * (1 - MPP_TOLERANCE))
     wanted = f"{size_px} px" + (f" at {mpp:g} µm/px" if mpp else "")
     small = [f"{row.id} ({row.width}×{row.height} px)" for row in images[~usable].itertuples()]
     problems.reject(
@@ -79,6 +84,7 @@ def plan_cuts(images: pd.DataFrame, field: FieldOfView, problems: Problems) -> C
     )
     if not usable.any():
         raise InputError(f"{problems.name}: every image is too small for a field of {wanted}. Check --mpp.")
+    usable[usable] = _check_scale_known(images[usable], field, size_px, field.mpp or mpp, problems)
     rows = np.flatnonzero(usable)
     sizes, scale = sizes[rows], scale[rows]
     sides = np.minimum(size_px / scale, sizes.min(axis=1))
@@ -105,19 +111,43 @@ def _hint_size(reach: npt.NDArray[np.int64]) -> str:
     return f" ({reach.min()} fits all)" if reach.min() >= MIN_SIZE_PX else ""
 
 
-def _find_scales(
-    own: pd.Series, field: FieldOfView, problems: Problems
-) -> tuple[npt.NDArray[np.float64], float | None]:
-    """How many patch pixels each image's pixel makes, and the patches' µm/px."""
-    unknown = int(own.isna().sum())
-    mpp = field.mpp or (None if unknown == len(own) else float(own.mode().max()))
-    if mpp and unknown:
-        problems.warn(
-            f"the resolution of {counted(unknown, 'image')} is unknown, so the pixels are taken as they are. "
-            f"Results are wrong unless it is about {mpp:g} µm/px: give --mpp."
+def _check_scale_known(
+    images: pd.DataFrame, field: FieldOfView, size_px: int, mpp: float | None, problems: Problems
+) -> npt.NDArray[np.bool_]:
+    """Which images may be cut. Where either resolution is unknown, only an equal size vouches for the scale."""
+    unknown = images["mpp"].isna().to_numpy()
+    if field.mpp and unknown.any() and (field.whole or not field.size_px):
+        raise InputError(
+            f"{problems.name}: {images['id'][unknown].iloc[0]} states no resolution, so it cannot be brought to "
+            f"{field.mpp:g} µm/px. Give its µm/px with --mpp."
         )
-    if unknown == len(own):
+    larger = images[["width", "height"]].max(axis=1).to_numpy() > size_px * (1 + MPP_TOLERANCE)
+    unfit = np.zeros(len(images), bool)
+    cause = "no resolution is stated. Give the µm/px with --mpp"
+    if field.inherited and not field.mpp:
+        unfit = larger
+        cause = "the resolution of the model or the first DATA is unknown. Give --mpp, in training too"
+    elif mpp and not field.whole:
+        unfit = larger & unknown
+    names = [f"{row.id} ({row.width}×{row.height} px)" for row in images[unfit].itertuples()]
+    summary = f"cannot tell whether to crop or to shrink {counted(len(names), 'image')} to {size_px} px, since {cause}."
+    if unfit.all():
+        raise InputError(f"{problems.name}: {summary} The first is {names[0]}.")
+    problems.reject([f"{name}: not {size_px} px, and {cause}." for name in names], f"{summary} See {listed(names, 3)}.")
+    assumed = int((unknown & ~unfit).sum())
+    if mpp and assumed:
+        problems.warn(
+            f"the resolution of {counted(assumed, 'image')} is unknown, so the pixels are taken as they are, "
+            f"at {mpp:g} µm/px. If it is another, give --mpp."
+        )
+    return np.asarray(~unfit)
+
+
+def _find_scales(own: pd.Series, field: FieldOfView) -> tuple[npt.NDArray[np.float64], float | None]:
+    """How many patch pixels each image's pixel makes, and the patches' µm/px."""
+    if own.isna().all():
         return np.ones(len(own)), None
+    mpp = field.mpp or float(own.mode().max())
     scale = (own / mpp).fillna(1).to_numpy(dtype=np.float64)
     return np.where(np.abs(scale - 1) <= MPP_TOLERANCE + 1e-9, 1.0, scale), mpp
 

@@ -5,17 +5,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import pandas as pd
+
 from fewpatch.errors import InputError
+from fewpatch.patches.field_of_view import DEFAULT_SIZE_PX
 from fewpatch.patches.labels import drop_contradictions, unify_spelling
 from fewpatch.patches.options import DataOptions
 from fewpatch.patches.patchset import PatchSet, list_classes
-from fewpatch.patches.patients import complete_groups, fill_patients, fill_slides
+from fewpatch.patches.patients import complete_groups, fill_slides, restore_zeros
 from fewpatch.patches.problems import Problems
 from fewpatch.patches.readers import join_sets, refit
 from fewpatch.patches.sources.images import image_patches
 from fewpatch.patches.sources.listing import list_files
 from fewpatch.patches.sources.pcam import find_pcam, pcam_patches
-from fewpatch.patches.sources.slides import DEFAULT_MPP, DEFAULT_SIZE_PX, cut_slides
+from fewpatch.patches.sources.slides import cut_slides
+from fewpatch.patches.tables.patients import fill_patients
 from fewpatch.storage.files import PathLike
 
 Data = PathLike | PatchSet
@@ -24,21 +28,23 @@ Data = PathLike | PatchSet
 def open_data(data: Data | Sequence[Data], options: DataOptions) -> PatchSet:
     """Read a folder, image, label table, PCam split or slide, or fit a PatchSet to another field of view.
 
-    Several are read as one set, at the field of view of the first. A patch that two of them share counts once.
+    Several are read as one set, at the field of view of the first that has its own. A patch that two of them share
+    counts once.
     """
     several = [data] if isinstance(data, str | os.PathLike | PatchSet) else list(data)
     if not several:
         raise InputError("No DATA was given. Name a folder, a label table or a slide.")
     problems = Problems(" + ".join(map(_name_data, several)), options.skip_bad, options.quiet)
-    parts = [_open_one(several[0], options, problems)]
-    options = options.at(parts[0].size_px, parts[0].mpp or options.field_of_view.mpp)
-    parts += [_open_one(other, options, problems) for other in several[1:]]
-    patches = join_sets(parts)
+    leader = _find_leader(several, options)
+    first = _open_one(several[leader], options, problems)
+    options = options.at(first.size_px, first.mpp or options.field_of_view.mpp)
+    parts = [first if at == leader else _open_one(one, options, problems) for at, one in enumerate(several)]
+    patches = join_sets(restore_zeros(parts))
     table, classes = patches.table, patches.classes
     if not isinstance(data, PatchSet):
         table = drop_contradictions(table.assign(label=unify_spelling(table["label"], problems)), problems)
         if len(parts) > 1:
-            table = table.drop_duplicates(["key", "label"])
+            table = _unify_ids(table, problems).drop_duplicates(["key", "label"])
         if table.empty:
             raise problems.nothing_left()
         table, classes = fill_slides(table), list_classes(table)
@@ -57,12 +63,32 @@ def _name_data(data: Data) -> str:
     return data.name if isinstance(data, PatchSet) else str(data_path(data))
 
 
+def _find_leader(several: list[Data], options: DataOptions) -> int:
+    """The place of the first DATA that has a field of view of its own, as images and boxes do, or else 0."""
+    if len(several) == 1 or options.field_of_view.size_px:
+        return 0
+    for at, data in enumerate(several):
+        if isinstance(data, PatchSet) or find_pcam(data_path(data)):
+            return at
+        files = list_files(data_path(data), Problems(_name_data(data), options.skip_bad, quiet=True))
+        if not files["is_slide"].all() or ("width" in files and files["width"].notna().any()):
+            return at
+    return 0
+
+
+def _unify_ids(table: pd.DataFrame, problems: Problems) -> pd.DataFrame:
+    return table.assign(**{name: unify_spelling(table[name], problems) for name in ("slide", "patient")})
+
+
 def _open_one(data: Data, options: DataOptions, problems: Problems) -> PatchSet:
     own = replace(problems, name=_name_data(data))  # it adds to the same list
     if isinstance(data, PatchSet):
         own.found += data.problems
         patches = refit(replace(data, mpp=data.mpp or options.fallback_mpp), options.field_of_view, own)
-        return replace(patches, classes=data.classes)
+        given = data.given_mpp
+        if options.fallback_mpp and not data.mpp:
+            given = dict.fromkeys(data.table["source"], options.fallback_mpp)
+        return replace(patches, classes=data.classes, given_mpp=given)
     patches = _read_files(data_path(data), options, own)
     if options.patients:
         return patches
@@ -74,18 +100,17 @@ def _read_files(data: Path, options: DataOptions, problems: Problems) -> PatchSe
     pcam = find_pcam(data)
     if pcam:
         return refit(pcam_patches(pcam, problems), wanted, problems)
-    files = list_files(data, problems)
-    files = files.assign(**{name: unify_spelling(files[name], problems) for name in ("slide", "patient")})
+    files = _unify_ids(list_files(data, problems), problems)
     images, slides = files[~files["is_slide"]], files[files["is_slide"]]
     parts = []
     if len(images):
         parts.append(image_patches(images, options.fallback_mpp, wanted, problems))
     if len(slides):
-        size_px = (wanted.size_px or DEFAULT_SIZE_PX) * (2 if wanted.whole else 1)
-        at_mpp = wanted.mpp or options.fallback_mpp or min(slides["mpp"].mode(), default=DEFAULT_MPP)
         if parts:  # slides among images follow them
-            size_px, at_mpp = parts[0].size_px, wanted.mpp or parts[0].mpp or at_mpp
-        parts += cut_slides(data, slides, options.at(size_px, float(at_mpp), wanted.whole), problems)
+            options = options.at(parts[0].size_px, wanted.mpp or parts[0].mpp, wanted.whole)
+        elif wanted.whole:
+            options = options.at(2 * (wanted.size_px or DEFAULT_SIZE_PX), wanted.mpp, whole=True)
+        parts += cut_slides(data, slides, options, problems)
     if not parts:
         raise problems.nothing_left()
     return join_sets(parts)

@@ -65,8 +65,10 @@ class DataOptions:
         return self.seed if self.slides.seed is None else self.slides.seed
 
     def at(self, size_px: int | None, mpp: float | None, whole: bool = False) -> Self:
-        """The same options at another field of view."""
-        return replace(self, field_of_view=FieldOfView(size_px, mpp, whole))
+        """The same options at the field of view of a model or of other data."""
+        own = self.field_of_view
+        inherited = not whole and (own.inherited or size_px != own.size_px)
+        return replace(self, field_of_view=FieldOfView(size_px, mpp, whole, inherited))
 
     def for_pool(self) -> Self:
         """Every tissue tile, labelled or not. A bad file is counted and left out."""

@@ -54,6 +54,7 @@ class PatchSet:
     | `slide_key` | A digest of the slide file's content, for patches cut from one |
 
     The table's index numbers the patches as `reader` knows them, and survives `take`.
+    `given_mpp` is the µm/px of each source that had it from a table or an option, and not from itself.
     `reader` is safe to call from several threads, and can be pickled.
 
     Example:
@@ -68,6 +69,7 @@ class PatchSet:
     reader: Reader = field(repr=False)
     name: str = "DATA"
     problems: tuple[Problem, ...] = ()
+    given_mpp: dict[str, float] = field(default_factory=dict, repr=False)
 
     def __len__(self) -> int:
         return len(self.table)

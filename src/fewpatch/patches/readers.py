@@ -68,7 +68,8 @@ def join_sets(parts: Sequence[PatchSet]) -> PatchSet:
     if len(parts) == 1:
         return parts[0]
     table = pd.concat([part.table for part in parts], ignore_index=True)
-    return PatchSet(table, list_classes(table), parts[0].size_px, parts[-1].mpp, _JoinedReader(parts))
+    given = {source: mpp for part in parts for source, mpp in part.given_mpp.items()}
+    return PatchSet(table, list_classes(table), parts[0].size_px, parts[-1].mpp, _JoinedReader(parts), given_mpp=given)
 
 
 def refit(patches: PatchSet, field_of_view: FieldOfView, problems: Problems) -> PatchSet:

@@ -15,7 +15,7 @@ from fewpatch.model.out_of_distribution import fit_out_of_distribution
 from fewpatch.patches.identity import name_slides
 from fewpatch.patches.patchset import UNLABELLED
 from fewpatch.patches.sources.pcam import find_pcam
-from fewpatch.patches.tables import make_label_table
+from fewpatch.patches.tables.writing import make_label_table
 from fewpatch.slides.annotations.qupath import format_area, write_features
 from fewpatch.slides.colours import class_colours
 from fewpatch.slides.slide import Slide
@@ -69,11 +69,7 @@ def export_labels(session: Session) -> tuple[int, list[Path]]:
         raise InputError("Nothing is labelled yet. Label some patches first.")
     if find_pcam(Path(table["source"].iat[0])):
         raise InputError("A table cannot name patches inside PCam's files. Save the model instead.")
-    rows = make_label_table(table, path, session.mpp)
-    # A slide that states no resolution may have had it from a label table, and not from --mpp.
-    given = {slide.key: slide.mpp for slide in session.slides if not slide.states_mpp}
-    if given:
-        rows["mpp"] = [given.get(key, session.mpp) for key in table["slide_key"]]
+    rows = make_label_table(table, path, session.pool)
     on_slide = dict(iter(table.groupby("slide_key")))
     with _writing, replacing(session.project, [QUPATH, TABLE]) as staging:
         write_csv(staging / TABLE, rows)

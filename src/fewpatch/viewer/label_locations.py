@@ -8,7 +8,7 @@ import pandas as pd
 
 from fewpatch.patches.patchset import PatchSet, Rows
 from fewpatch.patches.readers import join_sets
-from fewpatch.patches.sources.slides import patches_at
+from fewpatch.patches.sources.slides import patches_at, reopen_slide
 from fewpatch.slides.slide import Slide
 from fewpatch.viewer.label_store import Place
 
@@ -26,15 +26,10 @@ def locate_rows(pool: PatchSet, rows: Rows) -> list[Place]:
     ]
 
 
-def open_slides(pool: PatchSet, mpp: float | None) -> list[Slide]:
+def open_slides(pool: PatchSet) -> list[Slide]:
     """The slides that the pool's tiles lie on, in order of appearance. A copy of a slide is the same slide."""
-    slides = []
-    for tile in pool.table[pool.table["slide_key"] != ""].drop_duplicates("slide_key").itertuples():
-        # A label table may have stated the resolution. The tile's side still tells it.
-        implied = (pool.mpp or 0) * pool.size_px / tile.extent
-        with Slide(tile.source, mpp if mpp and abs(mpp / implied - 1) < 0.01 else implied) as slide:
-            slides.append(slide)
-    return slides
+    tiles = pool.table[pool.table["slide_key"] != ""].drop_duplicates("slide_key")
+    return [reopen_slide(pool, source) for source in tiles["source"]]
 
 
 def add_places(pool: PatchSet, slides: list[Slide], places: Collection[Place]) -> PatchSet:

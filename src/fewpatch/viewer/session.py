@@ -31,11 +31,9 @@ STORE, MODEL, TABLE, QUPATH = "labels.sqlite", "model.safetensors", "labels.csv"
 class Session:
     """Patches are known by their row in `pool`, and slides by their index. `spans` has each slide's rows."""
 
-    def __init__(
-        self, pool: PatchSet, store: LabelStore, recipe: Recipe, model: Model | None, mpp: float | None, device: str
-    ) -> None:
-        self.project, self.recipe, self.model, self.mpp = store.path.parent, recipe, model, mpp
-        self.slides = open_slides(pool, mpp)
+    def __init__(self, pool: PatchSet, store: LabelStore, recipe: Recipe, model: Model | None, device: str) -> None:
+        self.project, self.recipe, self.model = store.path.parent, recipe, model
+        self.slides = open_slides(pool)
         self.labels = Labels(store, pool, self.slides, model.classes if model else ())
         self.pool = self.labels.now.pool
         self.owners = owners(self.pool, self.slides)

@@ -1,5 +1,6 @@
 """Which heatmaps a verdict model may learn from, with their labels and patients."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -17,7 +18,7 @@ from fewpatch.patches.identity import SlideIndex, fold_name, spell_file_name
 from fewpatch.patches.labels import unify_spelling
 from fewpatch.patches.patchset import Mask
 from fewpatch.patches.problems import Problems
-from fewpatch.patches.tables import read_table
+from fewpatch.patches.tables.reading import read_table
 
 _LESION_WORD = re.compile(r"tumou?r|cancer|carcinoma|malignant|metastas[ie]s|lesion")
 _NEGATION = re.compile(r"\b(no|non|not)\b|\bnon(?=tumo|cancer|malig|lesion)|\bfree\b")
@@ -110,12 +111,15 @@ def _find_folders(path: Path, names: pd.Series, heatmaps: Path, scans: Mapping[s
     """The folder that each name means: its own name, else the slide's id or file; "" where there is none."""
     folders, sources = list(scans), CohortRecord.read(heatmaps).sources
     exact = {fold_name(folder): folder for folder in folders}
-    files = [sources.get(folder, scan.slide.file) for folder, scan in scans.items()]
-    index = SlideIndex([[scan.slide.id] for scan in scans.values()], files)
+    files = [
+        os.path.normpath(heatmaps.resolve() / sources[folder]) if folder in sources else scan.slide.file
+        for folder, scan in scans.items()
+    ]
+    index = SlideIndex([[scan.slide.id] for scan in scans.values()], files, path.parent.resolve())
     found = []
-    for line, name in names.items():
+    for (line, name), match in zip(names.items(), index.find_all(names.tolist()), strict=True):
         own = exact.get(fold_name("_".join(PureWindowsPath(name).parts)))
-        meant = [own] if own else sorted(folders[slide] for slide in index.find(name).slides)
+        meant = [own] if own else sorted(folders[slide] for slide in match.slides)
         if len(meant) > 1:
             raise InputError(f"{path}, line {line}: {name!r} could be {listed(meant)}. Give one of those.")
         found.append(meant[0] if meant else "")

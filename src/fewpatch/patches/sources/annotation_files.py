@@ -10,17 +10,13 @@ from pathlib import Path
 
 from fewpatch.console import listed
 from fewpatch.errors import InputError
-from fewpatch.patches.identity import fold_name, spell_file_name
+from fewpatch.patches.identity import drop_series, fold_name, spell_file_name
 from fewpatch.patches.sources.file_finder import absolute_path
 from fewpatch.slides.annotations.files import ANNOTATION_SUFFIX, sniff_format
 from fewpatch.slides.readers.formats import is_slide
 from fewpatch.slides.readers.images import IMAGE_SUFFIXES
 from fewpatch.storage.outputs import OWNERS_RECORD, read_owners
 
-# QuPath adds the name of the image within a file: "a.ome.tif - Image0". Labels and scenes have frames of their own.
-_SERIES = re.compile(
-    r"(.+?\.[a-z]\w+) - (?!.*\b(?:label|macro|overview|preview|thumbnail|scene)\b).+|(.+) - (?:image|series) ?\d+", re.I
-)
 _ADDED_WORD = re.compile(r"[ ._-]+(annotations?|annotated|objects|rois?|labels|masks?)$", re.I)
 _MASK = re.compile(r"(^|[ ._-])(annotations?|labels|masks?)$", re.I)
 _NOT_SEARCHED = ("fewpatch-labels", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
@@ -152,8 +148,7 @@ def _spell_stem(path: Path) -> list[str]:
     """The names of a slide that a file's name may stand for, the likeliest first."""
     suffix = ANNOTATION_SUFFIX.search(path.name)
     stem = path.name[: suffix.start()].strip() if suffix else path.stem
-    series = _SERIES.fullmatch(stem)
-    return [stem, (series[1] or series[2]) if series else _ADDED_WORD.sub("", stem)]
+    return [stem, drop_series(stem) if drop_series(stem) != stem else _ADDED_WORD.sub("", stem)]
 
 
 def _is_mask(path: Path) -> bool:

@@ -12,7 +12,7 @@ from fewpatch.slides.readers.images import IMAGE_SUFFIXES, read_header
 MAX_PLAIN_SIDE_PX = 8192  # a larger image is never taken for a patch
 MAX_TILED_PATCH_PX = 512
 _PROBED_FILES = 32
-BLANK_ROW = {"label": "", "slide": "", "patient": "", "x": -1, "y": -1, "extent": -1, "mpp": np.nan}
+BLANK_ROW = {"label": "", "slide": "", "patient": "", "x": -1, "y": -1, "extent": -1, "mpp": np.nan, "is_point": False}
 
 
 def find_slides_among(sources: list[str]) -> set[str]:

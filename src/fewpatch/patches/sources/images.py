@@ -1,6 +1,6 @@
 """Image files as patches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -69,7 +69,9 @@ def image_patches(files: pd.DataFrame, mpp: float | None, field: FieldOfView, pr
     cuts = plan_cuts(facts.assign(id=files["id"], mpp=stated.fillna(mpp or np.nan)), field, problems)
     reader = ImageFiles(files["source"].tolist(), facts[["height", "width"]].to_numpy(), cuts)
     table = list_cut_rows(files, cuts).assign(region="", x=-1, y=-1, extent=-1, slide_key="")
-    return decode_all(table, cuts, reader, reader.read_one_file, _find_runs(cuts.images), problems)
+    patches = decode_all(table, cuts, reader, reader.read_one_file, _find_runs(cuts.images), problems)
+    given = files["mpp"].mask(stated.isna(), mpp or np.nan).set_axis(files["source"])
+    return replace(patches, given_mpp=given.dropna().to_dict())
 
 
 def _find_runs(values: Rows) -> list[Rows]:

@@ -13,7 +13,7 @@ from fewpatch.patches.sources.companions import find_companions
 from fewpatch.patches.sources.file_finder import DATA_SUFFIXES, absolute_path
 from fewpatch.patches.sources.file_kinds import BLANK_ROW, could_be_patch, find_slides_among
 from fewpatch.patches.sources.label_table import list_label_table
-from fewpatch.patches.tables import TABLE_SUFFIXES
+from fewpatch.patches.tables.reading import TABLE_SUFFIXES, UNREAD_TABLE_SUFFIXES
 from fewpatch.slides.readers.formats import FOREIGN_FORMATS, explain_foreign, is_slide, merge_dicom_series
 from fewpatch.slides.readers.images import TIFF_SUFFIXES, read_header
 from fewpatch.storage.files import repair_name
@@ -27,14 +27,14 @@ _LITTER = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Inform
 def list_files(data: Path, problems: Problems) -> pd.DataFrame:
     """One row for each file of a folder or row of a label table.
 
-    The columns are `id`, `source`, `label`, `slide`, `patient`, `x`, `y`, `extent` (-1 unless given), `mpp` (NaN
-    unless given) and `is_slide`.
+    The columns are `id`, `source`, `label`, `slide`, `patient`, `x` and `y` (-1 unless given; `place_rows` puts them
+    in level-0 pixels), `is_point` (a centre with no size), `mpp` (NaN unless given) and `is_slide`.
     """
     if data.is_dir() and data.suffix.lower() not in FOREIGN_FORMATS:
         return _list_folder(data, problems)
     if not data.exists():
         raise InputError(f"{data}: no such file or folder. Check the path.")
-    if data.suffix.lower() in TABLE_SUFFIXES | {".xls", ".ods", ".numbers"}:
+    if data.suffix.lower() in TABLE_SUFFIXES | UNREAD_TABLE_SUFFIXES:
         return list_label_table(data, problems)
     if data.suffix.lower() not in DATA_SUFFIXES and not is_slide(data):
         raise InputError(

@@ -13,7 +13,7 @@ from fewpatch.console import listed
 from fewpatch.errors import InputError
 from fewpatch.patches.patchset import PatchSet, Read, Rows
 from fewpatch.patches.problems import Problems
-from fewpatch.patches.tables import read_table
+from fewpatch.patches.tables.reading import read_cells
 
 PCAM_MPP = 0.97  # scanned at 0.243 µm/px and reduced four times
 PCAM_CLASSES = ("normal", "tumor")
@@ -55,7 +55,7 @@ def pcam_patches(path: Path, problems: Problems) -> PatchSet:
     else:
         problems.warn(f"{labels.name} is not beside it, so nothing is labelled.")
     if meta.exists():
-        slides = read_table(meta, ["wsi"])["wsi"]
+        slides = read_cells(meta, ["wsi"]).named["wsi"]
         if len(slides) != count:
             raise InputError(f"{meta}: {len(slides):,} rows for {count:,} patches. Use the file of the same split.")
         table["slide"] = slides.to_numpy()

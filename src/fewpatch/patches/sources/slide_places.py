@@ -69,16 +69,16 @@ def find_tissue_places(slide: Slide, grid: Grid, rule: TissueRule, required: boo
 
 
 def centre_places(slide: Slide, rows: pd.DataFrame, extent: int) -> pd.DataFrame:
-    """Squares of side `extent` with the same centres as a table's. A row with no `extent` of its own has this one."""
-    given = rows["extent"].where(rows["extent"] > 0, extent)
+    """Squares of side `extent` with the same centres as those of `place_rows`. A row with no `extent` has this one."""
     places = rows.filter(["label", "slide", "patient", "region"])
+    given = rows["extent"].where(rows["extent"] > 0, extent).mask(rows.get("is_point", pd.Series(False, rows.index)), 0)
     for axis, side in ("x", slide.width), ("y", slide.height):
         centre = rows[axis] + given / 2
-        beyond = ~centre.between(given / 2, side)
+        beyond = ~centre.between(0, side)
         if beyond.any():
             raise InputError(
-                f"{slide.path}: {axis} = {rows[axis][beyond].iloc[0]} is not on this slide of {slide.width} by "
-                f"{slide.height} px. Give each patch's top-left corner in level-0 pixels."
+                f"{slide.path}: the patch at {axis} = {rows[axis][beyond].iloc[0]:.0f} px is not on this slide of "
+                f"{slide.width} by {slide.height} px. Check the positions' unit, and that they are this slide's."
             )
         places[axis] = (centre - extent / 2).round().clip(0, side - extent).astype(np.int64)
     return places

@@ -16,6 +16,7 @@ from fewpatch.patches.options import DataOptions
 from fewpatch.patches.patchset import COLUMNS, PatchSet, Rows, list_classes, split_rows
 from fewpatch.patches.problems import Problems
 from fewpatch.patches.sources.annotation_files import AnnotationFiles, match_annotations
+from fewpatch.patches.sources.listed_places import choose_field_of_view, place_rows
 from fewpatch.patches.sources.slide_places import UNANNOTATED, centre_places, find_places, find_tissue_places, thin_out
 from fewpatch.patches.sources.slide_reader import SlideReader
 from fewpatch.slides.slide import Slide
@@ -24,7 +25,6 @@ from fewpatch.slides.tissue import TissueRule
 from fewpatch.storage.files import repair_name
 from fewpatch.threads import map_in_threads
 
-DEFAULT_MPP, DEFAULT_SIZE_PX = 0.5, 160
 MAX_CHECKED_TILES = 5000  # unlabelled tiles are tried on opening only up to this many in all: it reads each once more
 _CHECK_BATCH = 64
 _GLASS_RANGE = 8  # grey levels
@@ -36,20 +36,23 @@ def cut_slides(data: Path, rows: pd.DataFrame, options: DataOptions, problems: P
 
     A row with a position gives that patch, and these keep their order. A row with none gives the slide's tiles.
     """
-    size_px, at_mpp = options.field_of_view.size_px or DEFAULT_SIZE_PX, options.field_of_view.mpp or DEFAULT_MPP
     annotation_files = _find_annotation_files(data, rows, options, problems)
-    opened = []
+    listed, opened = [], []
     # All are opened first, so that a bad one is named before the long work.
-    for (source, mpp, _), own_rows in rows.groupby(["source", "mpp", rows["x"] < 0], sort=False, dropna=False):
+    for (source, mpp, is_whole), own_rows in rows.groupby(["source", "mpp", rows["x"] < 0], sort=False, dropna=False):
         with problems.one_input():
             slide = open_listed_slide(source, mpp, options.fallback_mpp)
+            listed.append((slide, own_rows if is_whole else place_rows(slide, own_rows)))
+    size_px, at_mpp = choose_field_of_view(listed, options.field_of_view)
+    for slide, own_rows in listed:
+        with problems.one_input():
             opened.append((slide, _lay_grid(slide, size_px, at_mpp), own_rows))
     names = _show_names([slide.path for slide, _, _ in opened])
     slides, tables, unchecked = [], [], MAX_CHECKED_TILES
     with progress("Cutting slides", len(opened)) as advance:
         for slide, grid, own_rows in opened:
             with problems.one_input(), slide:
-                if own_rows["x"].iloc[0] >= 0:
+                if rows.loc[own_rows.index[0], "x"] >= 0:
                     places = centre_places(slide, own_rows, grid.extent)
                 else:
                     file = annotation_files.find(slide.path)
@@ -116,6 +119,8 @@ def _tile_whole_slide(
     row = rows.iloc[0]
     if rows["label"].nunique() > 1:
         raise InputError(f"{problems.name}: {row['id']} has two labels and no x and y. Keep one, or give positions.")
+    if len(set(rows["patient"]) - {""}) > 1:
+        raise InputError(f"{problems.name}: {row['id']} is listed under two patients. Keep one.")
     if row["label"] and file:
         problems.warn(f"the annotations of {row['id']} overrule the table's label.")
     elif row["label"]:
@@ -197,10 +202,17 @@ def _make_set(slides: list[Slide], tables: list[pd.DataFrame], size_px: int, at_
     owners = np.repeat(np.arange(len(slides)), [len(part) for part in tables])
     places = np.column_stack([owners, table[["x", "y", "extent"]].to_numpy(np.int64)])
     reader = SlideReader(slides, places, size_px, required=table["label"] != "")
-    return PatchSet(table, list_classes(table), size_px, at_mpp, reader, str(slides[0].path))
+    given = {str(slide.path): slide.mpp for slide in slides if not slide.states_mpp}
+    return PatchSet(table, list_classes(table), size_px, at_mpp, reader, str(slides[0].path), given_mpp=given)
 
 
 def open_listed_slide(source: str, listed_mpp: float, fallback_mpp: float | None) -> Slide:
-    """The slide of a row of `list_files`, closed until it is read. `listed_mpp` is NaN where the row gives none."""
-    with Slide(source, fallback_mpp if math.isnan(listed_mpp) else listed_mpp) as slide:
+    """The slide of a row of `list_files`, closed until it is read. `listed_mpp`, unless NaN, overrides the file's."""
+    is_listed = not math.isnan(listed_mpp)
+    with Slide(source, listed_mpp if is_listed else fallback_mpp, override=is_listed) as slide:
         return slide
+
+
+def reopen_slide(patches: PatchSet, source: str, fallback_mpp: float | None = None) -> Slide:
+    """A slide at the resolution that it had when `patches` were cut from it."""
+    return open_listed_slide(source, patches.given_mpp.get(source, math.nan), fallback_mpp)

@@ -7,7 +7,7 @@ from typing import Any
 
 import shapely
 
-from fewpatch.slides.annotations.qupath import PREDICTED, split_class
+from fewpatch.slides.annotations.qupath import is_predicted
 from fewpatch.slides.annotations.shapes import Geometry, Shape, check_points, fill_outline
 from fewpatch.slides.readers.pyramid import Colour
 
@@ -77,7 +77,7 @@ def _clean_text(text: str) -> str:
 
 
 def _is_prediction(kind: object, label: str, properties: dict[str, Any]) -> bool:
-    if PREDICTED in split_class(label.casefold())[1:]:  # QuPath may have derived a further class from it
+    if is_predicted(label):
         return True
     # Version 0.1.0 marked predictions in their metadata. QuPath 0.4 drops that, but keeps a tile's measurements.
     if (_parse_if_text(properties.get("metadata")) or {}).get("fewpatch") == "prediction":

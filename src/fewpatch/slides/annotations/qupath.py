@@ -36,6 +36,11 @@ def fold_class(label: str) -> str:
     return ":".join(split_class(label.casefold()))
 
 
+def is_predicted(label: str) -> bool:
+    """Whether a class bears the mark of fewpatch's predictions. QuPath may have derived a further class from it."""
+    return PREDICTED in split_class(label.casefold())[1:]
+
+
 def _describe_class(label: str, colour: Sequence[int], predicted: bool) -> dict[str, object]:
     # QuPath loses the whole file over a blank part, a line break, or a name with no colour.
     parts = split_class(label) or ["_"]

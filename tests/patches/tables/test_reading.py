@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fewpatch.errors import InputError
-from fewpatch.patches import tables as sheets
-from fewpatch.patches.tables import read_table
+from fewpatch.patches.tables import reading
+from fewpatch.patches.tables.reading import read_cells, read_table
+from fewpatch.patches.tables.values import read_numbers
 from fewpatch.storage.files import write_csv
 
 CLEAN = "path,label,slide\na.png,Tumör,007\nb c.png,None,7\n"
@@ -37,7 +38,7 @@ def read(path, content=None):
         'id,notes,slide,path,label\n1,"a, b\nc",007,a.png,Tumör\n2,,7,b c.png,None',
     ],
 )
-def test_a_sheet_reads_the_same_however_it_was_saved(tmp_path, text):
+def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text):
     assert read(tmp_path / "s.csv", text).to_numpy().tolist() == ROWS
 
 
@@ -57,7 +58,6 @@ def test_a_workbook_reads_as_excel_shows_it(tmp_path):
 def test_missing_cells_and_columns_are_empty(tmp_path):
     table = read(tmp_path / "s.csv", "path,label\na.png\n")
     assert table.to_numpy().tolist() == [["a.png", "", ""]]
-    assert table.attrs["absent"] == ["slide"]
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,8 @@ def test_missing_cells_and_columns_are_empty(tmp_path):
     [
         ("s.csv", "", "no header row that names path"),
         ("s.csv", "a.png,tumor\n", "no header row"),
-        ("s.csv", CLEAN.encode("cp1252"), "CSV UTF-8"),
+        ("s.csv", CLEAN.encode("utf-32"), "CSV UTF-8"),
+        ("s.csv", "path,label\na.png,Опухоль\n".encode("cp1251"), "CSV UTF-8"),
         ("s.csv", CLEAN + "c.png,tumor, high grade,8\n", "line 4: 4 cells"),
         ("s.csv", CLEAN + 'c.png,"tumor,8\nd.png,stroma,9\n', "line 4.*quotation"),
         ("s.csv", "path,label,Label\na,b,c\n", "two columns"),
@@ -73,7 +74,7 @@ def test_missing_cells_and_columns_are_empty(tmp_path):
         ("s.xls", CLEAN, "Save it as .xlsx"),
     ],
 )
-def test_a_sheet_that_could_be_misread_is_refused(tmp_path, name, content, message):
+def test_a_table_that_could_be_misread_is_refused(tmp_path, name, content, message):
     with pytest.raises(InputError, match=f"{name}.*{message}"):
         read(tmp_path / name, content)
 
@@ -83,11 +84,11 @@ def test_limits(tmp_path, monkeypatch):
     for cell in ("path", "a" * 30_000, "b"):
         book.active.append([cell])
     book.save(workbook := tmp_path / "s.xlsx")
-    monkeypatch.setattr(sheets, "MAX_TABLE_ROWS", 2)
+    monkeypatch.setattr(reading, "MAX_TABLE_ROWS", 2)
     for path, content in (workbook, None), (tmp_path / "s.csv", CLEAN):
         with pytest.raises(InputError, match="at most 2 rows"):
             read(path, content)
-    monkeypatch.setattr(sheets, "MAX_TABLE_BYTES", workbook.stat().st_size)
+    monkeypatch.setattr(reading, "MAX_TABLE_BYTES", workbook.stat().st_size)
     with pytest.raises(InputError, match="MiB"):
         read(workbook)
 
@@ -96,4 +97,58 @@ def test_limits(tmp_path, monkeypatch):
 def test_our_own_csv_reads_back_unchanged(tmp_path_factory, labels):
     path = tmp_path_factory.getbasetemp() / "round_trip.csv"
     write_csv(path, pd.DataFrame({"path": "a.png", "label": labels}))
-    assert read(path)["label"].tolist() == labels
+    assert read_cells(path, ["path", "label"]).named["label"].tolist() == labels
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+@pytest.mark.parametrize("label", ["é", "5 µm", "nécrose – œdème", "Größe", "São", "ÉPI à ½"])
+def test_excels_encodings(tmp_path, encoding, label):
+    assert read(tmp_path / "s.txt", f"path\tlabel\r\na\t{label}\r\n".encode(encoding))["label"].tolist() == [label]
+
+
+@pytest.mark.parametrize(
+    "word", ["NA", "n/a", "#N/A", "NaN", "null", "NULL", "<NA>", "-", "—", "#REF!", "#DIV/0!", "#NAME?", "#NV", "\\N"]
+)
+def test_words_for_nothing_are_missing(tmp_path, word):
+    assert read(tmp_path / "s.csv", f"path,label,slide\na,{word},{word}\n").to_numpy().tolist() == [["a", "", ""]]
+
+
+def test_names_that_look_like_numbers_or_like_nothing(tmp_path):
+    table = read(tmp_path / "s.csv", "path,label,slide\na,1.0,007\nb,1,7.0\nc,None,None\nd,-,7.10\ne,++,#12\n")
+    assert table["label"].tolist() == ["1", "1", "None", "-", "++"]
+    assert table["slide"].tolist() == ["007", "7", "", "7.10", "#12"]
+
+
+@pytest.mark.parametrize(
+    "heading",
+    [
+        *("Patient No", "Patient No.", "PATIENT #", "Patient Nº", "MRN", "Pt ID", "PatID", "case number", "Case"),
+        *("participant", "Donor", "subject_code", "bcr_patient_barcode", "Medical Record Number", "Anon. Patient ID"),
+    ],
+)
+def test_patient_headings(tmp_path, heading):
+    text = f"Patient age,pT,Inpatient,Slide No,{heading}\n61,T2,yes,S1,P1\n"
+    (tmp_path / "s.csv").write_text(text, encoding="utf-8")
+    assert read_table(tmp_path / "s.csv", ["slide", "patient"]).to_numpy().tolist() == [["S1", "P1"]]
+
+
+def test_a_patient_outranks_a_case_and_a_file_outranks_a_slides_number(tmp_path):
+    (tmp_path / "s.csv").write_text("Case,Slide No,File name,MRN\nC1,1,a.svs,M1\n")
+    assert read_table(tmp_path / "s.csv", ["slide", "patient"]).to_numpy().tolist() == [["a.svs", "M1"]]
+
+
+@pytest.mark.parametrize(
+    ("cells", "numbers", "doubt"),
+    [
+        (["320.000", "0.000"], [320, 0], None),
+        (["320.000", "1280.000"], [320, 1280], None),
+        (["12,5", "320,000"], [12.5, 320], None),
+        (["12,800", "1,280.5"], [12800, 1280.5], None),
+        (["12.800", "1.280.000"], [12800, 1280000], None),
+        (["12 800", "1'280", "1.28E+04"], [12800, 1280, 12800], None),
+        (["64.000", "320.000", "5"], [64, 320, 5], "320.000"),
+    ],
+)
+def test_decimal_and_thousands_marks(tmp_path, cells, numbers, doubt):
+    values, found = read_numbers(tmp_path, pd.DataFrame({"x": cells}), "")
+    assert (values["x"].tolist(), found and found.cell) == (numbers, doubt)

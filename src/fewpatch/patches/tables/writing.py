@@ -1,0 +1,35 @@
+"""Label tables that name the patches of a PatchSet."""
+
+import os
+from pathlib import Path
+
+import pandas as pd
+
+from fewpatch.patches.field_of_view import DEFAULT_MPP
+from fewpatch.patches.patchset import PatchSet
+from fewpatch.storage.files import PathLike
+
+
+def make_label_table(table: pd.DataFrame, table_path: Path, patches: PatchSet) -> pd.DataFrame:
+    """Rows of `patches.table` as a label table that reads back as the same patches, with no needless column."""
+    columns = {
+        "path": [relate_path(source, table_path.parent) for source in table["source"]],
+        "label": table["label"].tolist(),
+    }
+    columns |= {name: table[name].tolist() for name in ("slide", "patient") if (table[name] != "").any()}
+    on_slide = table["x"] >= 0
+    if on_slide.any():
+        columns |= {name: table[name].tolist() for name in ("x", "y", "extent")}
+    given = table["source"].map(patches.given_mpp).astype(float)
+    if given.notna().any():
+        columns["mpp"] = given.tolist()
+    rows = pd.DataFrame(columns)
+    if (given[on_slide].fillna(DEFAULT_MPP) != patches.mpp).any():
+        rows["at_mpp"] = patches.mpp
+    return rows
+
+
+def relate_path(source: PathLike, folder: Path) -> str:
+    """Relative, so that the table and the data can move together; there is no such path between Windows drives."""
+    path, folder = Path(source).parent.resolve() / Path(source).name, folder.resolve()
+    return Path(os.path.relpath(path, folder) if path.drive == folder.drive else path).as_posix()
