@@ -12,10 +12,12 @@ from fewpatch.commands.predict import predict
 from fewpatch.commands.verdict import verdict_predict, verdict_train
 from fewpatch.errors import InputError
 from fewpatch.evaluation.intervals import wilson
-from fewpatch.maps.verdict.labels import choose_lesion
+from fewpatch.maps.scan_files import read_scans
+from fewpatch.maps.verdict.labels import choose_lesion, read_slide_labels
 from fewpatch.maps.verdict.lesions import FEATURES
 from fewpatch.maps.verdict.model import cross_validate_slides, fit_linear, load_verdict_model
 from fewpatch.patches.options import SlideOptions
+from fewpatch.patches.problems import Problems
 from fewpatch.slides.annotations.regions import read_annotations
 
 EVERYTHING = {"slide_options": SlideOptions(tissue="everything")}
@@ -193,3 +195,15 @@ def test_the_interval_is_wilsons(right, trials):
 def test_a_training_slide_with_no_heatmap_still_gives_its_patient_away(heatmaps, tmp_path, name):
     labels = write_labels(tmp_path / "labels.csv", f"{name},macro,shared", "slide-macro3,macro,Shared", "gone,clear,x")
     assert verdict_train(heatmaps, labels, tmp_path / "verdict.json").left_out == ("slide-macro3",)
+
+
+def test_labels_find_numbered_slides_but_not_namesakes(model, tmp_path):
+    for seed, name in enumerate(["007", "P2/HE"]):
+        made.write_slide(tmp_path / "slides" / f"{name}.tif", made.picture(LAYOUTS["micro"], seed=seed + 50))
+    (tmp_path / "all.csv").write_text("path\nslides/007.tif\nslides/P2/HE.tif\n")
+    predict(model, tmp_path / "all.csv", tmp_path / "maps")
+    (tmp_path / "labels.csv").write_text("File name,label,MRN\n7,1.0,12\nP1/HE.tif,0,13\n")
+    table, _ = read_slide_labels(
+        tmp_path / "labels.csv", tmp_path / "maps", read_scans(tmp_path / "maps"), Problems("")
+    )
+    assert table.to_numpy().tolist() == [["007", "1", "12"]]

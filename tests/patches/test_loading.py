@@ -439,3 +439,8 @@ def test_a_crop_that_was_asked_for_needs_no_resolution_but_resampling_does(data)
     for field in {}, {"whole": True, "size_px": 8}:
         with pytest.raises(InputError, match="cannot be brought to 1 µm/px"):
             load(data, at_mpp=1.0, **field)
+
+
+def test_a_full_stop_or_wide_letters_make_no_new_class(data):
+    labels = sheet(data / "s.csv", "path,label\na/0.png,ab\na/1.png,ab\nb/0.png,ab.\nb/deep/1.TIF,\uff41\uff42\n")
+    assert load(labels).classes == ("ab",)

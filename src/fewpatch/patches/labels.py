@@ -11,14 +11,14 @@ from fewpatch.slides.annotations.qupath import fold_class
 
 
 def unify_spelling(values: pd.Series, problems: Problems) -> pd.Series:
-    """Give values that differ only in case, spaces or Unicode form their commonest spelling."""
+    """Give values that differ only in case, spaces, Unicode form or a last full stop their commonest spelling."""
     values = values.map({value: " ".join(unicodedata.normalize("NFC", value).split()) for value in values.unique()})
     spellings = defaultdict(list)
     for value in values.value_counts().sort_index().sort_values(ascending=False, kind="stable").index:
-        spellings[fold_class(value) or value].append(value)
+        spellings[fold_class(unicodedata.normalize("NFKC", value).rstrip(".")) or value].append(value)
     merged = [f"{' and '.join(map(repr, same[1:]))} as {same[0]!r}" for same in spellings.values() if len(same) > 1]
     if merged:
-        problems.warn(f"some {values.name}s differ only in case or spaces, so read {listed(merged)}.")
+        problems.warn(f"some {values.name}s differ only in how they are typed, so read {listed(merged)}.")
     return values.map({value: same[0] for same in spellings.values() for value in same}).astype(str)
 
 

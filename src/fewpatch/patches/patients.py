@@ -19,14 +19,15 @@ STAND_IN = r"\(unknown\)|\(slide .*\)"  # what `complete_groups` puts for a pati
 def fill_slides(table: pd.DataFrame) -> pd.DataFrame:
     """Give each slide file that has no id its name. Namesakes get different names, and copies of one file the same.
 
-    An id that only repeats the name of several different files tells nothing, and counts as none.
+    An id that only repeats a file's name counts as none if a namesake has it too, or if the file has another id.
     """
     is_cut = table["slide_key"] != ""
-    named = table[is_cut].drop_duplicates(["slide", "slide_key"])
-    pairs = zip(named["slide"], named["source"], strict=True)
-    named = named.loc[[fold_name(slide) in spell_file_name(Path(source).name) for slide, source in pairs]]
-    shared = table["slide"].isin(named["slide"][named["slide"].duplicated()])
-    slides = table["slide"].mask(shared & table["slide_key"].isin(named["slide_key"]), "")
+    ids = table[is_cut].drop_duplicates(["slide", "slide_key"])
+    pairs = zip(ids["slide"], ids["source"], strict=True)
+    own = ids.loc[[fold_name(slide) in spell_file_name(Path(source).name) for slide, source in pairs]]
+    keys = ids["slide_key"][ids["slide"] != ""]
+    idle = own[own["slide"].duplicated(keep=False) | own["slide_key"].isin(keys[keys.duplicated()])]
+    slides = table["slide"].mask(table["slide"].isin(idle["slide"]) & table["slide_key"].isin(idle["slide_key"]), "")
     files = table.assign(slide=slides)[is_cut].sort_values("slide", ascending=False, kind="stable")
     files = files.drop_duplicates("slide_key")
     names = files["slide"].mask(files["slide"] == "", name_slides([Path(source) for source in files["source"]]))

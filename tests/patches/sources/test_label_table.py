@@ -90,6 +90,8 @@ def test_a_position_with_no_size(table, headings, cells, corner, region):
         ("x", ["64"], "'x' looks like a position"),
         ("stageX,stageY", ["64,64"], "'stageX' looks like a position"),
         ("tile_x,tile_y", ["1,1"], "looks like a position"),
+        ("centroid-0,centroid-1", ["64,64"], "looks like a position"),
+        ("r,c", ["1,1"], "looks like a position"),
         ("row,col", ["1,1"], "looks like a position"),
         ("x (level 2),y (level 2)", ["16,16"], "looks like a position"),
         ("coords", ['"(64, 64)"'], "looks like a position"),

@@ -4,6 +4,7 @@ from made_slides import picture, write_slide
 
 from fewpatch.commands.load import load
 from fewpatch.errors import InputError
+from fewpatch.patches.field_of_view import FieldOfView
 from fewpatch.patches.loading import open_data
 from fewpatch.patches.options import DataOptions
 
@@ -112,3 +113,10 @@ def test_one_patient_in_two_tables_is_one_group(tmp_path):
     first = write(tmp_path / "1.csv", "path,x,y,label,patient\na,64,64,t,007\nb,64,64,t,P1\n")
     second = write(tmp_path / "2.csv", "path,x,y,label,patient\nc,64,64,n,7\nd,64,64,n,p1\n")
     assert open_data([first, second], DataOptions()).table["patient"].tolist() == ["007", "P1"] * 2
+
+
+def test_one_file_under_its_name_and_under_an_id_is_one_slide(tmp_path):
+    slides(tmp_path, "a")
+    first = write(tmp_path / "1.csv", "path,slide,x,y,label\na.tif,S1,64,64,t\n")
+    second = write(tmp_path / "2.csv", "path,slide,x,y,label\na.tif,a,192,64,n\n")
+    assert open_data([first, second], DataOptions(None, FieldOfView(64))).table["slide"].tolist() == ["S1", "S1"]

@@ -223,9 +223,10 @@ def _refuse_other_levels(path: Path, cells: pd.DataFrame) -> None:
 
 
 def _find_pairs(headings: Sequence[str]) -> set[str]:
-    """Headings that differ only as x does from y, or a column from a row."""
+    """Headings that differ only as x does from y, or a column from a row, and those like centroid-0."""
     known = {_join_words(heading): heading for heading in headings}
-    pairs = {known["i"], known["j"]} if {"i", "j"} <= known.keys() else set()
+    pairs = {known[letter] for both in ("ij", "rc") if set(both) <= known.keys() for letter in both}
+    pairs |= {heading for text, heading in known.items() if _PLACE_WORD.search(text) and text[-1].isdigit()}
     for text, heading in known.items():
         for word, partner in _PARTNERS:
             for match in re.finditer(word, text):

@@ -1,6 +1,7 @@
 """What a table's cells mean: which are missing, and the numbers in them."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +15,7 @@ _MISSING = re.compile(
     r"n/?a|n\.a\.?|<na>|nan|nat|null|\\n|[-–—−]+|[.?]|#(n/?[a-z]|#+|[\w/¡¿]+[!?])|err:\d+", re.IGNORECASE
 )
 _WHOLE = re.compile(r"(-?\d+)[.,]00?")
-_SPACED_THOUSANDS = re.compile(r"(?<=\d)[ '\u2019\xa0\u202f](?=\d{3})")
+_SPACED_THOUSANDS = re.compile(r"(?<=\d)[ '\u2019](?=\d{3})")
 
 
 def is_missing(cell: str) -> bool:
@@ -106,5 +107,5 @@ def _parse_number(cell: str, thousands: list[str]) -> float:
     except ValueError:
         if is_missing(cell) or cell == "None":
             return np.nan
-        joined = _SPACED_THOUSANDS.sub("", cell)
+        joined = _SPACED_THOUSANDS.sub("", unicodedata.normalize("NFKC", cell))
         return np.inf if joined == cell else _parse_number(joined, thousands)
