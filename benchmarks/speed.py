@@ -32,7 +32,6 @@ from fewpatch.inference.devices import pick_device
 from fewpatch.inference.projection import ProjectionSettings
 from fewpatch.inference.runtime import choose_runtime
 from fewpatch.model.pixels import to_unit
-from fewpatch.patches.sources.slides import tile_slide
 
 SMALL, LARGE = 400, 4000
 HUGE_SLIDE_PX = 100_000
@@ -83,7 +82,7 @@ def decoding_rate(read, items):
 def slide_facts(path, model, mpp=None):
     """The number of tissue tiles, and tiles a second of reading alone."""
     model = fewpatch.load_model(model)
-    tiles = tile_slide(fewpatch.Slide(path, mpp), model.size_px, model.mpp, model.size_px, "detect")[1]
+    tiles = fewpatch.load(path, mpp=mpp, size_px=model.size_px, at_mpp=model.mpp, tiles="all")
     parts = np.array_split(np.arange(min(len(tiles), 1024)), 16)
     return len(tiles), decoding_rate(tiles.read, parts) * min(len(tiles), 1024) / 16
 

@@ -58,6 +58,6 @@ def wary_model(training_slide, tmp_path_factory):
 def model(wary_model):
     """The same model finding nothing unfamiliar, so that tests of geometry can be exact."""
     trusting, path = load_model(wary_model), wary_model.with_name("model.safetensors")
-    trusting.ood = OutOfDistribution(trusting.encoder.width)
+    trusting.ood = OutOfDistribution.without_anchors(trusting.encoder.width)
     trusting.save(path)
     return path

@@ -13,6 +13,7 @@ from fewpatch.model.out_of_distribution import OutOfDistribution
 from fewpatch.model.pixels import to_unit
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.patches.readers import MemoryReader
+from fewpatch.slides.colours import choose_colours
 
 
 def random_pixels(count, side=32):
@@ -26,7 +27,8 @@ def patch_set(pixels):
 
 def bare_model(encoder, head, classes, side, mpp):
     """A model that knows of no training data."""
-    return Model(encoder, head, classes, side, mpp, OutOfDistribution(encoder.width), LeakageRecord(), {})
+    ood, colours = OutOfDistribution.without_anchors(encoder.width), choose_colours(classes, {})
+    return Model(encoder, head, None, colours, (side, mpp), ood, LeakageRecord(), {})
 
 
 @torch.no_grad()

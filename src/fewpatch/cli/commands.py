@@ -106,14 +106,15 @@ def compare(
     """Run methods × label budgets × folds, with statistics."""
 
 
-@command(app, "mpp", "patients", "tissue", "precision", *EXECUTOR, "device")
+@command(app, "mpp", "patients", "tissue", "annotation_offset", "precision", *EXECUTOR, "device")
 def predict(
     model: ModelFile,
     data: Data,
     out: OutFolder,
     stride: Annotated[int | None, Option(help="Step between tiles in the model's pixels. Default: one patch.")] = None,
+    within: Annotated[str | None, Option(metavar="CLASS", help="Scan only inside annotated regions of it.")] = None,
 ) -> None:
-    """Classify patches, or scan slides into heatmaps."""
+    """Classify patches, or scan slides into maps and areas."""
 
 
 @command(verdict, "seed", name="train")

@@ -12,10 +12,13 @@ from fewpatch.evaluation.intervals import Interval
 from fewpatch.evaluation.leakage import Overlap, find_overlap
 from fewpatch.evaluation.metrics import Scores, scores
 from fewpatch.evaluation.report import draw_reliability, list_cautions, score_each_slide, worst_mistakes
+from fewpatch.evaluation.segmentation import MapScores
 from fewpatch.inference.classify import classify
 from fewpatch.inference.devices import pick_device
 from fewpatch.inference.model_data import open_for_model
 from fewpatch.inference.runtime import Precision
+from fewpatch.maps.comparison import compare_with_outlines
+from fewpatch.maps.scan import settle_scan
 from fewpatch.model.leakage_record import IDS_UNCHECKED
 from fewpatch.model.model import Model, load_model
 from fewpatch.patches.loading import Data
@@ -31,7 +34,10 @@ PREDICTIONS, REPORT, METRICS = FILES = "predictions.csv", "report.html", "metric
 
 @dataclass(frozen=True, eq=False)
 class Evaluated:
-    """`predictions` is the table in predictions.csv. `cautions` say why the scores may mislead."""
+    """`predictions` is the table in predictions.csv. `cautions` say why the scores may mislead.
+
+    `scores` are of patches. `maps` has Dice, IoU and the errors in share, where the data is outlined slides.
+    """
 
     folder: Path
     scores: Scores = field(repr=False)
@@ -39,6 +45,7 @@ class Evaluated:
     unfamiliar_share: float
     cautions: tuple[str, ...]
     predictions: pd.DataFrame = field(repr=False)
+    maps: MapScores | None = field(repr=False)
 
     @property
     def accuracy(self) -> float:
@@ -51,8 +58,19 @@ class Evaluated:
             reach = f"  ({interval[0]:{form}} to {interval[1]:{form}})" if interval else ""
             return f"  {name:<19}" + ("needs two classes" if value is None else f"{value:{form}}{reach}")
 
+        of_maps = []
+        if self.maps:
+            maps = self.maps
+            of_maps = [
+                f"Mapped {counted(len(maps.per_slide), 'outlined slide')}, "
+                f"with 95% intervals over {counted(maps.units, maps.unit)}.",
+                line("Dice", maps.dice.value, maps.dice.interval, ".3f"),
+                line("IoU", maps.iou.value, maps.iou.interval, ".3f"),
+                line("Error in share", maps.share_error.value, maps.share_error.interval, ".1%"),
+            ]
         return "\n".join(
             [
+                *of_maps,
                 f"Evaluated {counted(found.patches, 'labelled patch')}, "
                 f"with 95% intervals over {counted(intervals.units, intervals.unit)}.",
                 line("Accuracy", found.accuracy, intervals.accuracy, ".1%"),
@@ -78,7 +96,7 @@ def evaluate(
     precision: Precision = "auto",
     notice: str | None = None,
 ) -> Evaluated:
-    """Score a model on labelled data, with intervals over patients, a leakage check and a report.
+    """Score a model on labelled patches and outlines, with intervals over patients, a leakage check and a report.
 
     Args:
         model: The file that `train` wrote, or a Model.
@@ -118,6 +136,9 @@ def evaluate(
         cautions = list_cautions(patches, found, overlap, unfamiliar, unlabelled=len(loaded) - len(patches))
         if model.leakage.ids_missing:
             cautions = (IDS_UNCHECKED, *cautions)
+        maps, pairs = None, list[tuple[str, str, str]]()
+        if patches.drawn:
+            maps, pairs = compare_with_outlines(model, patches, settle_scan(model, slide_options, precision), chosen)
         metrics = {
             "format": METRICS_FORMAT.name,
             "version": METRICS_FORMAT.version,
@@ -130,6 +151,7 @@ def evaluate(
             "cautions": cautions,
             "problems": [problem.message for problem in patches.problems],
             "model": {"key": model.key(), "size_px": model.size_px, "mpp": model.mpp, "runtime": predictions.runtime},
+            "maps": maps and asdict(maps),
         }
         write_csv(staging / PREDICTIONS, table)
         write_report(
@@ -137,9 +159,11 @@ def evaluate(
             "evaluate.html",
             **metrics,
             model_name=name,
+            pairs=pairs,
+            colours=dict(zip(model.classes, model.colours, strict=True)),
             data_name=Path(patches.name).absolute().name,
             reliability_chart=chart(draw_reliability(found)),
             mistakes=worst_mistakes(patches, table, chances),
         )
         write_json(staging / METRICS, metrics)
-    return Evaluated(folder, found, overlap, unfamiliar, cautions, table)
+    return Evaluated(folder, found, overlap, unfamiliar, cautions, table, maps)

@@ -23,7 +23,6 @@ from fewpatch.patches.sources.listing import list_files
 from fewpatch.patches.sources.pcam import find_pcam
 from fewpatch.patches.sources.slides import open_listed_slide
 from fewpatch.reports import contact_sheet, picture, write_report
-from fewpatch.slides.annotations.qupath import fold_class
 from fewpatch.slides.readers.images import read_header
 from fewpatch.slides.readers.pyramid import Pixels
 from fewpatch.slides.slide import Slide
@@ -214,13 +213,13 @@ def _write_report(
     """Write the pictures and the report. The result has the slides' masks, and any problem met in drawing them."""
     problems = Problems(found.name, skip_bad=True, quiet=True)
     annotation_files = match_annotations(data_path(patches), [slide.path for slide in slides])
-    palette = {fold_class(name): number for number, name in enumerate(patches.classes)}
+    colours = patches.colours
     files, plates = list(found.slide_files), list[dict[str, object]]()
     with progress("Drawing slides", len(slides)) as advance:
         for index, slide in enumerate(slides):
             try:
                 with slide:
-                    drawn = draw_preview(slide, annotation_files.find(slide.path), options, palette)
+                    drawn = draw_preview(slide, annotation_files.find(slide.path), options, colours)
             except InputError as error:
                 if files[index].patches:  # otherwise `load` has said so
                     problems.add(str(error), failed=1)

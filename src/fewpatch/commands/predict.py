@@ -11,14 +11,13 @@ from fewpatch.errors import InputError
 from fewpatch.executors import Executor
 from fewpatch.inference.classify import classify
 from fewpatch.inference.devices import pick_device
-from fewpatch.inference.model_data import open_for_model, require_mpp
+from fewpatch.inference.model_data import open_for_model
 from fewpatch.inference.runtime import Precision
 from fewpatch.maps import scan_files
 from fewpatch.maps.batch import scan_batch
 from fewpatch.maps.cohort import list_cohort
 from fewpatch.maps.heatmap import prediction_columns
-from fewpatch.maps.scan import Scanner
-from fewpatch.maps.scan_files import ScanSettings
+from fewpatch.maps.scan import Scanner, settle_scan
 from fewpatch.model.leakage_record import IDS_UNCHECKED
 from fewpatch.model.model import Model, load_model
 from fewpatch.patches.loading import Data, data_path
@@ -70,7 +69,7 @@ class Predicted:
         earlier = f", and kept {self.skipped:,} finished before" if self.skipped else ""
         yield f"Scanned {counted(self.scanned, 'slide')}{earlier}. Wrote {self.path} and {self.report}."
         if len(unlike):
-            shares = (f"{row.slide} ({row.unfamiliar_share:.0%} of tiles)" for row in unlike.itertuples())
+            shares = (f"{row.slide} ({row.unfamiliar_share:.0%} of tissue)" for row in unlike.itertuples())
             yield f"Unlike the training tissue, so look before trusting them: {listed(shares)}."
         if len(seen):
             yield f"The model trained on these slides or their patients, so they flatter it: {listed(seen['slide'])}."
@@ -86,6 +85,7 @@ def predict(
     *,
     mpp: float | None = None,
     stride: int | None = None,
+    within: str | None = None,
     patients: PathLike | None = None,
     slide_options: SlideOptions = SlideOptions(),
     device: str = "auto",
@@ -93,13 +93,14 @@ def predict(
     executor: Executor = Executor(),
     notice: str | None = None,
 ) -> Predicted:
-    """Classify patches, or scan slides into heatmaps and areas. Slides that are finished already are skipped.
+    """Classify patches, or scan slides and large images into maps and areas. Finished slides are skipped.
 
     Args:
         model: The file that `train` wrote, or a Model.
         data, mpp, patients, slide_options: What to read, and how. See `load`.
         out: The folder to write in.
         stride: The step between tiles, in the model's pixels. By default, its patch size.
+        within: Scan and measure only inside the annotated regions of this class.
         device, precision: See `classify`.
         executor: Where the slides are scanned.
         notice: A line to show on every picture and in the report.
@@ -117,22 +118,38 @@ def predict(
     pick_device(device if executor.kind == "local" else "auto")  # a cluster's devices are not this machine's
     model_path = None if isinstance(model, Model) else Path(model).absolute()
     model, problems = load_model(model), Problems(str(data_path(data)), skip_bad=True, quiet=True)
-    cohort = list_cohort(data, patients, problems)
-    if cohort is None:
-        if stride is not None:
-            log.warning("--stride is for slides, so it is not used on these patches.")
+    cohort, is_all = list_cohort(data, options.at(model.size_px, model.mpp), problems)
+    if cohort.empty and within:
+        raise InputError(
+            f"{problems.name}: --within needs slides with annotations, and these are patches. Leave it out."
+        )
+    if cohort.empty and stride is not None:
+        log.warning("--stride is for slides, so it is not used on these patches.")
+    of_patches = None
+    if not is_all:
         with output_folder(out, scan_files.COMMAND, [scan_files.PATCH_TABLE]) as folder:
-            return _classify_patches(model, open_for_model(data, options.for_pool(), model), folder, device, precision)
+            patches = open_for_model(data, options.for_pool(), model)
+            small = patches.take(~patches.table["source"].isin(cohort.get("source", ())))
+            of_patches = _classify_patches(model, small, folder, device, precision)
+        if cohort.empty:
+            return of_patches
+        log.info(of_patches.summary())
     for problem in problems.found:
         log.warning(problem.message)
+    spelt = [name for name in model.classes if choose_font(name, 20)[0] != name]
+    if spelt:
+        log.warning(
+            f"No font here has the letters of {listed(spelt)}, so pictures spell them as codes. "
+            "The report and the other files keep them. Install a font such as Noto Sans CJK."
+        )
     if model.leakage.ids_missing:
         log.warning(IDS_UNCHECKED)
-    scanner = Scanner(model, model_path, _settle_scan(model, stride, slide_options, precision, notice))
+    scanner = Scanner(model, model_path, settle_scan(model, slide_options, precision, stride, notice, within))
     with output_folder(out, scan_files.COMMAND, scan_files.COHORT_FILES) as folder:
-        batch = scan_batch(scanner, cohort, mpp, folder, executor, device)
-    if len(cohort) == 1 and batch.errors:
+        batch = scan_batch(scanner, data_path(data), cohort, options, folder, executor, device)
+    if is_all and len(cohort) == 1 and batch.errors:
         raise next(iter(batch.errors.values()))
-    unlisted = [problem for problem in problems.found if problem.failed]
+    unlisted = [problem for problem in (small.problems if of_patches else problems.found) if problem.failed]
     return Predicted(
         folder / scan_files.COHORT_TABLE,
         batch.table,
@@ -154,26 +171,3 @@ def _classify_patches(model: Model, patches: PatchSet, folder: Path, device: str
     lost = [f"Left out {name}: its pixels cannot be read." for name in names[~valid]]
     failures = *(problem.message for problem in patches.problems if problem.failed), *lost
     return Predicted(folder / scan_files.PATCH_TABLE, table, patches.failed + len(lost), failures)
-
-
-def _settle_scan(
-    model: Model, stride: int | None, options: SlideOptions, precision: Precision, notice: str | None
-) -> ScanSettings:
-    if stride is not None and not 1 <= stride <= model.size_px:
-        raise InputError(f"--stride is {stride}. Give 1 to {model.size_px}, the model's patch size in pixels.")
-    spelt = [name for name in model.classes if choose_font(name, 20)[0] != name]
-    if spelt:
-        log.warning(
-            f"No font here has the letters of {listed(spelt)}, so heatmap.png spells them as codes. "
-            "The report and the other files keep them. Install a font such as Noto Sans CJK."
-        )
-    return ScanSettings(
-        model=model.key(),
-        classes=model.classes,
-        size_px=model.size_px,
-        mpp=require_mpp(model),
-        stride_px=stride or model.size_px,
-        tissue=options.tissue,
-        precision=precision,
-        notice=notice,
-    )

@@ -14,7 +14,7 @@ from fewpatch.maps import scan_files
 from fewpatch.maps.cohort import CohortRecord
 from fewpatch.maps.scan_files import Scan
 from fewpatch.maps.verdict.labels import choose_lesion, read_slide_labels
-from fewpatch.maps.verdict.lesions import FEATURES, Lesions, find_lesions
+from fewpatch.maps.verdict.lesions import FEATURES, Lesions, read_lesions
 from fewpatch.maps.verdict.model import (
     VerdictModel,
     cross_validate_slides,
@@ -131,7 +131,10 @@ def verdict_train(
             problems.warn(
                 f"the heatmaps of {listed(unlike)} are unlike the patch model's training tissue. Look at them."
             )
-        measured = pd.DataFrame([found.features for _, found in _measure_lesions(folder, scans, lesion, threshold)])
+        on_map = all(scan.map for scan in scans.values())
+        measured = pd.DataFrame(
+            [found.features for _, found in _measure_lesions(folder, scans, lesion, threshold, on_map)]
+        )
         features, step_mm = measured.to_numpy(), settings.stride_px * settings.mpp / 1000
         targets, classes = pd.factorize(slides["label"], sort=True)
         by_patient = bool((slides["patient"] != "").any())
@@ -143,6 +146,7 @@ def verdict_train(
             patch_model=settings.model,
             stride_px=settings.stride_px,
             tissue=settings.tissue,
+            on_map=on_map,
             linear=fit_linear(features, targets, step_mm),
             estimate=estimate,
             slide_keys=tuple(sorted(scan.slide.key for scan in scans.values())),
@@ -172,11 +176,14 @@ def verdict_predict(verdict_model: PathLike, heatmaps: PathLike, out: PathLike) 
     scans = _read_finished(source)
     tissue = model.tissue or next(iter(scans.values())).method.tissue
     _require_alike(source, scans, (model.patch_model, model.stride_px, tissue), str(verdict_model))
+    without_map = [name for name, scan in scans.items() if model.on_map and not scan.map]
+    if without_map:
+        raise InputError(f"{source}: {listed(without_map)} were scanned before there were fine maps. Scan them again.")
     failures = _list_unfinished(source, scans)
     names = _LESION_TABLE, _LESION_SHAPES, scan_files.REPORT, _VERDICTS
     with output_folder(out, "verdict predict", names) as folder, replacing(folder, names) as staging:
         rows, tables = [], {}
-        for name, lesions in _measure_lesions(source, scans, model.lesion, model.threshold):
+        for name, lesions in _measure_lesions(source, scans, model.lesion, model.threshold, model.on_map):
             shapes = lesion_features(lesions, model, scans[name])
             write_features(staging / _LESION_SHAPES / fit_name(name, ".lesions.geojson"), shapes)
             rows.append({"slide": name, **_classify_slide(model, scans[name], lesions)})
@@ -189,11 +196,11 @@ def verdict_predict(verdict_model: PathLike, heatmaps: PathLike, out: PathLike) 
 
 
 def _measure_lesions(
-    folder: Path, scans: Mapping[str, Scan], lesion: str, threshold: float
+    folder: Path, scans: Mapping[str, Scan], lesion: str, threshold: float, on_map: bool
 ) -> Iterator[tuple[str, Lesions]]:
     with progress("Measuring lesions", len(scans)) as advance:
         for name, scan in scans.items():
-            yield name, find_lesions(scan_files.read_heatmap(folder / name, scan), lesion, threshold)
+            yield name, read_lesions(folder / name, scan, lesion, threshold, on_map)
             advance(1)
 
 

@@ -52,9 +52,7 @@ class Bootstrap:
             self._caveat = f"With only {self._units} {unit}s the intervals are rough, and probably too narrow."
         rng, blocks = np.random.default_rng(0), min(self._units, MAX_BLOCKS)
         self._blocks = (rng.permutation(self._units) % blocks)[members]
-        draws = rng.integers(blocks, size=(RESAMPLES, blocks))
-        # Row 0 is the data as it is.
-        self._weights = np.array([np.ones(blocks), *(np.bincount(draw, minlength=blocks) for draw in draws)])
+        self._weights = draw_resamples(blocks, rng)
 
     def intervals(
         self, right: Flags, probabilities: Floats, aucs: Mapping[int, float]
@@ -67,7 +65,7 @@ class Bootstrap:
         auc = None
         if aucs:
             drawn = np.ma.stack([self._auc(self._labels == k, probabilities[:, k], aucs[k]) for k in aucs]).mean(0)
-            auc = _percentile_interval(drawn, self._units)
+            auc = percentile_interval(drawn, self._units)
             if math.isclose(*auc):
                 auc = _hull(auc, wilson(auc[0], sizes.min()))
         overall = Intervals(
@@ -102,6 +100,12 @@ class Bootstrap:
         return np.clip(drawn + (exact - float(drawn[0])), 0, 1)
 
 
+def draw_resamples(units: int, rng: np.random.Generator) -> Floats:
+    """How often each resample holds each unit: (1 + RESAMPLES, units). Row 0 is the data as it is."""
+    draws = rng.integers(units, size=(RESAMPLES, units))
+    return np.array([np.ones(units), *(np.bincount(draw, minlength=units) for draw in draws)])
+
+
 def wilson(share: float, trials: float) -> Interval:
     """Wilson's 95% score interval. Unlike scipy's, it takes an effective number of trials that is not whole."""
     spread = special.ndtri(0.975) ** 2 / trials
@@ -109,7 +113,7 @@ def wilson(share: float, trials: float) -> Interval:
     return max(float((middle - half) / (1 + spread)), 0.0), min(float((middle + half) / (1 + spread)), 1.0)
 
 
-def _percentile_interval(drawn: Floats, units: int) -> Interval:
+def percentile_interval(drawn: Floats, units: int) -> Interval:
     """The percentile interval, reaching further into the tails by Student's t, since few units understate spread."""
     tail = special.ndtr(math.sqrt(units / (units - 1)) * special.stdtrit(units - 1, 0.025)) if units > 1 else 0
     low, high = np.quantile(np.ma.compressed(drawn), [tail, 1 - tail])
@@ -118,7 +122,7 @@ def _percentile_interval(drawn: Floats, units: int) -> Interval:
 
 def _share_interval(drawn: Floats, units: int, trials: float) -> Interval:
     """Never narrower than independent patches would make it: with no mistake, every resample is perfect too."""
-    return _hull(_percentile_interval(drawn, units), wilson(float(drawn[0]), trials))
+    return _hull(percentile_interval(drawn, units), wilson(float(drawn[0]), trials))
 
 
 def _hull(first: Interval, second: Interval) -> Interval:

@@ -9,13 +9,12 @@ from matplotlib.ticker import PercentFormatter
 from fewpatch.console import counted, listed
 from fewpatch.evaluation.leakage import Overlap
 from fewpatch.evaluation.metrics import Scores
-from fewpatch.model.out_of_distribution import FAMILIAR_SHARE
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.reports.pictures import picture
 
 MISTAKES_SHOWN = 24
 MISTAKES_OF_A_KIND = 4
-MANY_UNFAMILIAR = 10 * (1 - FAMILIAR_SHARE)
+MANY_UNFAMILIAR = 0.2
 
 
 def list_cautions(

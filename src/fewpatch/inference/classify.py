@@ -31,12 +31,14 @@ class Predictions:
         ood: The out-of-distribution score, which is over 1 where a patch is `unfamiliar`.
         valid: False where a patch lies on a damaged part of its slide.
         runtime: The precision that the encoder ran at.
+        tokens: If asked for, each token's logits before they get their context: (patches, side, side, classes).
     """
 
     probabilities: Floats32
     ood: Floats32
     valid: Mask
     runtime: str = ""
+    tokens: npt.NDArray[np.float16] | None = None
 
     @property
     def unfamiliar(self) -> Mask:
@@ -47,13 +49,17 @@ class Predictions:
 def classify_features(model: Model, features: Tensor | npt.NDArray[np.floating]) -> Predictions:
     """Predictions from the features (patches, width) that the model's encoder gave, such as cached ones."""
     features = torch.as_tensor(features).float()
-    return Predictions(
-        model.head(features).softmax(1).numpy(), model.ood(features).numpy(), np.ones(len(features), bool)
-    )
+    probabilities = model.head(features).softmax(1)
+    ood = model.ood(features, model.head, probabilities)
+    return Predictions(probabilities.numpy(), ood.numpy(), np.ones(len(features), bool))
 
 
 def classify(
-    model: Model, patches: PatchSet, device: str | torch.device = "auto", precision: Precision = "auto"
+    model: Model,
+    patches: PatchSet,
+    device: str | torch.device = "auto",
+    precision: Precision = "auto",
+    tokens: bool = False,
 ) -> Predictions:
     """Run a model over patches, and write nothing. Memory does not grow with the pixels read.
 
@@ -62,6 +68,7 @@ def classify(
         patches: From `load`, with the model's `size_px` and `mpp`.
         device: "auto", "cpu", "mps", "cuda" or "cuda:N".
         precision: "auto" uses a lower precision where it agrees with "float32", and runs near ties again in that.
+        tokens: Also classify each token, if the model has a token head.
 
     Returns:
         Each patch's probabilities, and whether it is unlike the training data.
@@ -78,7 +85,9 @@ def classify(
     ood, valid = np.empty(len(patches), np.float32), np.empty(len(patches), bool)
     if len(patches) <= 4 * CHECKED_PATCHES:
         precision = "float32"  # checking anything faster would cost what it saves
-    error = 0.0
+    error, width, side = 0.0, model.encoder.width, model.encoder.token_side
+    token_head = model.token_head if tokens else None
+    logits = np.empty((len(patches), side, side, len(model.classes)), np.float16) if token_head else None
 
     def agrees(fast_features: Tensor, exact_features: Tensor) -> bool:
         nonlocal error
@@ -91,8 +100,14 @@ def classify(
         waiting: list[Tensor] = []
         start = 0
         with progress(description, len(rows)) as advance:
-            for positions, features, readable in run_encoder(runtime, patches.take(rows)):
-                waiting.append(features)
+            for positions, features, readable in run_encoder(
+                runtime, patches.take(rows), token_head.weight if token_head else None
+            ):
+                waiting.append(features[:, :width])
+                if token_head and logits is not None:
+                    logits[rows[positions]] = (
+                        features.numpy()[:, width:].reshape(-1, *logits.shape[1:]) + token_head.bias.numpy()
+                    )
                 valid[rows[positions]], done = readable, positions[-1] + 1
                 advance(len(features))
                 if done - start >= HEAD_ROWS or done == len(rows):
@@ -111,7 +126,7 @@ def classify(
             # Near ties may be of a tissue that the sample missed, and show a larger error than it did.
             ties = ~settled & _near_ties(leads, _lead_error(fast[settled], probabilities[settled]))
     probabilities[~valid] = np.nan
-    return Predictions(probabilities, ood, valid, runtime.name)
+    return Predictions(probabilities, ood, valid, runtime.name, logits)
 
 
 def _leads(probabilities: Floats32, ranking: Floats32) -> Floats32:

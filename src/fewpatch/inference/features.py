@@ -120,3 +120,11 @@ def _write_shard(folder: Path, keys: pd.Index, parts: list[Extracted], must_cach
         if must_cache:
             raise
         log.warning(str(error))
+
+
+def stream_tokens(encoder: Encoder, patches: PatchSet, device: torch.device) -> Iterator[Tensor | None]:
+    """Each patch's tokens, (token width, side, side), or None if it cannot be read. They are too large to cache."""
+    runtime = choose_runtime(encoder, patches, device, "auto", _is_close, CHECKED_PATCHES)
+    for _, outputs, valid in run_encoder(runtime, patches, torch.eye(len(encoder.token_columns))):
+        tokens = outputs[:, encoder.width :].unflatten(1, (encoder.token_side, encoder.token_side, -1))
+        yield from (one.permute(2, 0, 1) if is_valid else None for one, is_valid in zip(tokens, valid, strict=True))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from fewpatch.inference.kernels import channel_steps, weight_levels
-from fewpatch.model.encoder import Encoder
+from fewpatch.model.encoder import Encoded, Encoder
 from fewpatch.model.pixels import to_unit
 
 _SIGNED_ZERO = 128
@@ -105,6 +105,7 @@ class Int8ResNet:
     @torch.no_grad()
     def __init__(self, encoder: Encoder, calibration: Tensor) -> None:
         self.encoder, network = encoder, encoder.network
+        self._wanted = encoder.indices or [len(_stages(network))]
         self.has_pool = type(network.maxpool) is nn.MaxPool2d
         self.border_px, self.border = network.conv1.padding[0], (255 * encoder.mean).round().byte()
         stem = fuse_conv_bn_eval(network.conv1, network.bn1)
@@ -132,20 +133,22 @@ class Int8ResNet:
                 self.stages[-1].append(_Block(block, maps, step))
                 maps = _Maps(exact, self.stages[-1][-1](maps.levels), step)
 
-    def __call__(self, pixels: Tensor) -> Tensor:
-        return self.encoder.average_over_symmetries(self._features, self._levels(pixels))
+    def __call__(self, pixels: Tensor, readout: Tensor | None = None) -> Tensor:
+        if readout is not None:  # it will meet levels, so it takes in their steps
+            readout = readout * torch.cat([self.steps[index] for index in self._wanted])[:, None]
+        return self.encoder.encode(self._run_network, self._levels(pixels), readout)
 
-    def _features(self, levels: Tensor) -> Tensor:
-        wanted = self.encoder.indices or [len(self.stages)]
-        levels = self.stem(self._padded(levels))
-        means = [_mean(levels) * self.steps[0]] if 0 in wanted else []
-        levels = self._pooled(levels)
-        for index, stage in enumerate(self.stages[: max(wanted)], 1):
+    def _run_network(self, levels: Tensor) -> Encoded:
+        outputs = [self.stem(self._padded(levels))]
+        levels = self._pooled(outputs[0])
+        for stage in self.stages[: max(self._wanted)]:
+            # A stage with no convolution on its shortcut writes over its input.
+            levels = levels.clone() if levels is outputs[-1] and not stage[0].shortcut else levels
             for block in stage:
                 levels = block(levels)
-            if index in wanted:
-                means.append(_mean(levels) * self.steps[index])
-        return torch.cat(means, dim=1)
+            outputs.append(levels)
+        means = [_mean(outputs[index]) * self.steps[index] for index in self._wanted]
+        return torch.cat(means, dim=1), [outputs[index] for index in self._wanted]
 
     def _levels(self, pixels: Tensor) -> Tensor:
         levels = pixels.permute(0, 3, 1, 2)

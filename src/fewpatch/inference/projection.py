@@ -14,7 +14,6 @@ from torch.nn import functional as F
 from fewpatch.inference.augmented_copies import augment_copies
 from fewpatch.inference.features import Features, extract_features
 from fewpatch.model.encoder import Encoder
-from fewpatch.model.out_of_distribution import measure_spread
 from fewpatch.patches.patchset import PatchSet, Rows
 from fewpatch.settings import Settings
 
@@ -62,26 +61,42 @@ class FeatureSet:
     copies: Features
     settings: ProjectionSettings
 
-    def fit_projection(self, rows: Rows | None = None) -> Projection:
-        """Learn from these patches, or from all.
+    def head(self, count: int) -> "FeatureSet":
+        """The first patches."""
+        kept = self.copied < count
+        return FeatureSet(
+            self.patches.take(np.arange(count)),
+            self.features[:count],
+            self.copied[kept],
+            self.copies[kept],
+            self.settings,
+        )
 
-        Standardise, keep the principal directions, then shrink those along which the copies of one patch differ.
-        """
+    def fit_projection(self, rows: Rows | None = None) -> Projection:
+        """Learn from these patches, or from all."""
         rows = np.arange(len(self.patches)) if rows is None else rows
-        sample = torch.from_numpy(self.features[rows[:: math.ceil(len(rows) / FITTED_ROWS)]]).float()
-        centre, spread = sample.mean(0), measure_spread(sample)
-        sample = (sample - centre) / spread
         kept = np.isin(self.copied, rows)
-        together = np.concatenate([self.features[self.copied[kept], None], self.copies[kept]], axis=1)
-        groups = (torch.from_numpy(together).float() - centre) / spread
-        basis = _find_directions(torch.cat([sample, groups[:, 1:].flatten(0, 1)]), self.settings.dimensions)
-        scatter = torch.eye(basis.shape[1])
-        if kept.any():
-            differences = (groups - groups.mean(1, keepdim=True)).flatten(0, 1) @ basis
-            usual = (sample @ basis).square().sum(1).mean().clamp_min(1e-8) / self.settings.dimensions
-            scatter += self.settings.invariance * differences.T @ differences / (len(differences) - len(groups)) / usual
-        sizes, directions = torch.linalg.eigh(scatter)
-        return Projection(centre, (basis / spread[:, None]) @ (directions / sizes.clamp_min(1).sqrt()))
+        groups = np.concatenate([self.features[self.copied[kept], None], self.copies[kept]], axis=1)
+        return fit_projection(self.features[rows], groups, self.settings)
+
+
+def fit_projection(features: Features, copied: Features, settings: ProjectionSettings) -> Projection:
+    """Standardise, keep the principal directions, then shrink those along which augmented copies differ.
+
+    `copied` is (n, 1 + copies, width): some of the features, each followed by those of its copies.
+    """
+    sample = torch.from_numpy(features[:: math.ceil(len(features) / FITTED_ROWS)]).float()
+    centre, spread = sample.mean(0), sample.std(0, correction=0)
+    spread = spread + 1e-2 * spread.mean() + 1e-8  # a feature that barely varies here must not be blown up
+    sample, groups = (sample - centre) / spread, (torch.from_numpy(copied).float() - centre) / spread
+    basis = _find_directions(torch.cat([sample, groups[:, 1:].flatten(0, 1)]), settings.dimensions)
+    scatter = torch.eye(basis.shape[1])
+    if len(groups):
+        differences = (groups - groups.mean(1, keepdim=True)).flatten(0, 1) @ basis
+        usual = (sample @ basis).square().sum(1).mean().clamp_min(1e-8) / settings.dimensions
+        scatter += settings.invariance * differences.T @ differences / (len(differences) - len(groups)) / usual
+    sizes, directions = torch.linalg.eigh(scatter)
+    return Projection(centre, (basis / spread[:, None]) @ (directions / sizes.clamp_min(1).sqrt()))
 
 
 def collect_features(

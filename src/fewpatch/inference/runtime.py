@@ -72,8 +72,8 @@ class Runtime:
     def __call__(self, pixels: Pixels) -> Tensor:
         return self.start(pixels)()
 
-    def start(self, pixels: Pixels) -> Callable[[], Tensor]:
-        """Begin the work, and return the function that waits for its result."""
+    def start(self, pixels: Pixels, readout: Tensor | None = None) -> Callable[[], Tensor]:
+        """Begin the work, and return the function that waits for its result. `readout` is as in `Encoder.forward`."""
         count = len(pixels)
         if count % self.batch:
             # Kernels differ with the batch's size. Padding keeps a patch's features the same in any company.
@@ -81,12 +81,13 @@ class Runtime:
         batches = torch.from_numpy(pixels).split(self.batch)
         if self.device.type == "cpu":
             streams = _get_streams()
-            futures = [streams.submit(self._run, batch) for batch in batches]
+            futures = [streams.submit(self._run, batch, readout) for batch in batches]
             return lambda: torch.from_numpy(np.concatenate([future.result().numpy() for future in futures])[:count])
         cuda = self.device.type == "cuda"
         with use_device(self.device, MEMORY_REMEDY):
             sent = ((batch.pin_memory() if cuda else batch).to(self.device, non_blocking=cuda) for batch in batches)
-            features = torch.cat([self._run(batch) for batch in sent])[:count].to("cpu", non_blocking=cuda)
+            readout = None if readout is None else readout.to(self.device)
+            features = torch.cat([self._run(batch, readout) for batch in sent])[:count].to("cpu", non_blocking=cuda)
         arrived = torch.cuda.current_stream(self.device).record_event() if cuda else None
 
         def wait() -> Tensor:
@@ -97,8 +98,8 @@ class Runtime:
         return wait
 
     @torch.no_grad()
-    def _run(self, pixels: Tensor) -> Tensor:
-        features: Tensor = self._resnet(pixels) if self._resnet else self.encoder(to_unit(pixels))
+    def _run(self, pixels: Tensor, readout: Tensor | None = None) -> Tensor:
+        features: Tensor = self._resnet(pixels, readout) if self._resnet else self.encoder(to_unit(pixels), readout)
         return features
 
 
@@ -141,14 +142,16 @@ def cached_runtime(encoder: Encoder, device: torch.device, dtype: torch.dtype) -
     return Runtime(encoder, device, dtype)
 
 
-def run_encoder(runtime: Runtime, patches: PatchSet) -> Iterator[tuple[Rows, Tensor, Mask]]:
+def run_encoder(
+    runtime: Runtime, patches: PatchSet, readout: Tensor | None = None
+) -> Iterator[tuple[Rows, Tensor, Mask]]:
     """Positions, their features and which were valid, some at a time and in order. Later ones are read meanwhile."""
     on_cpu = runtime.device.type == "cpu"
     chunks = split_rows(len(patches), runtime.batch * math.ceil(CPU_CHUNK / runtime.batch) if on_cpu else runtime.batch)
     readers = min(math.ceil(torch.get_num_threads() / (4 if on_cpu else 1)), READ_THREADS)
     started: deque[tuple[Rows, Callable[[], Tensor], Mask]] = deque()
     for rows, (pixels, valid) in zip(chunks, map_in_threads(patches.read_checked, chunks, readers), strict=True):
-        started.append((rows, runtime.start(pixels), valid))
+        started.append((rows, runtime.start(pixels, readout), valid))
         if len(started) > 1:
             rows, wait, valid = started.popleft()
             yield rows, wait(), valid

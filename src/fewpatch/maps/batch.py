@@ -14,7 +14,10 @@ from fewpatch.maps import scan_files
 from fewpatch.maps.cohort import CohortRecord, assign_folders, find_training_ties
 from fewpatch.maps.scan import Scanner, ScanTask
 from fewpatch.maps.scan_files import Scan, ScannedSlide, ScanSettings
-from fewpatch.maps.scan_report import cohort_table, write_scan_report
+from fewpatch.maps.scan_report import cohort_table, patient_table, region_table, write_scan_report
+from fewpatch.maps.selection import Selection, read_selection
+from fewpatch.patches.options import DataOptions
+from fewpatch.patches.sources.annotation_files import match_annotations
 from fewpatch.patches.sources.slides import open_listed_slide
 from fewpatch.patches.tables.writing import relate_path
 from fewpatch.slides.slide import Slide
@@ -34,13 +37,13 @@ class BatchResult:
 
 
 def scan_batch(
-    scanner: Scanner, cohort: pd.DataFrame, fallback_mpp: float | None, out: Path, executor: Executor, device: str
+    scanner: Scanner, data: Path, cohort: pd.DataFrame, options: DataOptions, out: Path, executor: Executor, device: str
 ) -> BatchResult:
     """Scan the slides of `list_cohort` that the locked folder `out` lacks, and write its table and report."""
     assert scanner.model
     record, settings = CohortRecord.read(out), scanner.settings
-    paths, opened = [Path(source) for source in cohort["source"]], _open_slides(cohort, fallback_mpp)
-    keys = [slide.key if isinstance(slide, Slide) else None for slide in opened]
+    paths, opened = [Path(source) for source in cohort["source"]], _open_slides(data, cohort, options, settings.within)
+    keys = [None if isinstance(one, Exception) else one[0].key for one in opened]
     names = assign_folders(out, paths, keys, record)
     claim_names(out, scan_files.COMMAND, names)
     record.sources.update({name: relate_path(path, out) for name, path in zip(names, paths, strict=True)})
@@ -50,14 +53,15 @@ def scan_batch(
     (out / settings.digests_file).unlink(missing_ok=True)
     ties = find_training_ties(scanner.model.leakage, [key or "" for key in keys], cohort["slide"], cohort["patient"])
     tasks, errors = [], {}
-    for slide, name, row, tie in zip(opened, names, cohort.itertuples(), ties, strict=True):
-        if isinstance(slide, Slide):
+    for one, name, row, tie in zip(opened, names, cohort.itertuples(), ties, strict=True):
+        if isinstance(one, Exception):
+            errors[name] = one
+        else:
+            slide, selection = one
             identity = ScannedSlide(
                 file=slide.path.name, id=row.slide, key=slide.key, patient=row.patient, trained_on=tie
             )
-            tasks.append(ScanTask(slide, identity, out.absolute() / name))
-        else:
-            errors[name] = slide
+            tasks.append(ScanTask(slide, identity, out.absolute() / name, selection))
     todo = [task for task in tasks if not _keep_finished(task, settings)]
     errors |= _scan_all(scanner, todo, executor, device, out)
     for name, path in zip(names, paths, strict=True):
@@ -69,18 +73,26 @@ def scan_batch(
     table = cohort_table(settings.classes, scans, record.errors)
     with replacing(out, scan_files.COHORT_FILES) as staging:
         write_csv(staging / scan_files.COHORT_TABLE, table)
+        for name, tabulate in (scan_files.PATIENT_TABLE, patient_table), (scan_files.REGION_TABLE, region_table):
+            rows = tabulate(settings.classes, {name: scan for name, scan in scans.items() if name not in record.errors})
+            if len(rows):
+                write_csv(staging / name, rows)
         write_scan_report(staging / scan_files.REPORT, out, settings, scans, record.errors)
     scanned = sum(task.folder.name not in errors for task in todo)
     return BatchResult(table, errors, [record.errors[name] for name in errors], scanned, len(tasks) - len(todo))
 
 
-def _open_slides(cohort: pd.DataFrame, fallback_mpp: float | None) -> list[Slide | Exception]:
-    """Open every slide first, so that a bad one is named before the long work."""
-    opened: list[Slide | Exception] = []
+def _open_slides(
+    data: Path, cohort: pd.DataFrame, options: DataOptions, within: str | None
+) -> list[tuple[Slide, Selection] | Exception]:
+    """Open every slide and its annotations first, so that a bad one is named before the long work."""
+    opened: list[tuple[Slide, Selection] | Exception] = []
+    files = match_annotations(data, [Path(source) for source in cohort["source"]])
     with progress("Opening slides", len(cohort)) as advance:
         for row in cohort.itertuples():
             try:
-                opened.append(open_listed_slide(row.source, row.mpp, fallback_mpp))
+                slide = open_listed_slide(row.source, row.mpp, options.fallback_mpp)
+                opened.append((slide, read_selection(slide, files, within, options.slides.annotation_offset)))
             except Exception as error:  # whatever one file does to a decoder, the others still run
                 opened.append(error)
                 if len(cohort) > 1:

@@ -1,6 +1,8 @@
 """The slides that DATA names, the folder that each one's results go to, and what earlier batches left there."""
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -8,21 +10,26 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
+from fewpatch.errors import InputError
 from fewpatch.maps import scan_files
 from fewpatch.model.leakage_record import LeakageRecord
 from fewpatch.patches.identity import fold_name, name_slides
 from fewpatch.patches.loading import Data, data_path
-from fewpatch.patches.patchset import PatchSet
+from fewpatch.patches.options import DataOptions
+from fewpatch.patches.patchset import Mask, PatchSet
 from fewpatch.patches.problems import Problems
 from fewpatch.patches.sources.listing import list_files
 from fewpatch.patches.sources.pcam import find_pcam
 from fewpatch.patches.tables.patients import fill_patients
 from fewpatch.patches.tables.writing import relate_path
 from fewpatch.settings import Settings, validate_settings
+from fewpatch.slides.readers.images import read_header
 from fewpatch.slides.slide import slide_name
-from fewpatch.storage.files import PathLike, read_record, write_json
+from fewpatch.storage.files import read_record, write_json
 
 COHORT_RECORD = ".fewpatch-cohort"
+LARGE_FIELDS = 2
+COMMON_SHARE = 0.1
 
 
 class CohortRecord(Settings):
@@ -43,16 +50,41 @@ class CohortRecord(Settings):
         write_json(out / COHORT_RECORD, self.model_dump())
 
 
-def list_cohort(data: Data, patients: PathLike | None, problems: Problems) -> pd.DataFrame | None:
-    """A row for each slide, with `source`, `slide` (its id), `patient` and `mpp`; or None if DATA is patches."""
+def list_cohort(data: Data, options: DataOptions, problems: Problems) -> tuple[pd.DataFrame, bool]:
+    """A row for each file to scan, with `source`, `slide` (its id), `patient` and `mpp`; and whether that is all DATA.
+
+    Besides slides, those are images at least twice the field of view on a side, which their centres would misjudge.
+    """
     if isinstance(data, PatchSet) or find_pcam(data_path(data)):
-        return None
+        return pd.DataFrame(), False
     files = list_files(data_path(data), problems)
-    if files.empty or not (files["is_slide"] & (files["x"] < 0)).all():
-        return None
-    table = files.drop_duplicates("source").reset_index(drop=True)
+    whole = (files["is_slide"] & (files["x"] < 0)).to_numpy()
+    if not files["is_slide"].any():
+        whole = _find_large_images(files, options)
+    elif not whole.all():  # a table of positions names patches
+        whole = np.zeros(len(files), bool)
+    if not whole.any():
+        return pd.DataFrame(), False
+    table = files[whole].drop_duplicates("source").reset_index(drop=True)
     ids = [row.slide or slide_name(Path(row.source)) for row in table.itertuples()]
-    return fill_patients(table.assign(slide=ids, slide_key=table["source"]), data_path(data), patients, problems)
+    table = table.assign(slide=ids, slide_key=table["source"])
+    return fill_patients(table, data_path(data), options.patients, problems), bool(whole.all())
+
+
+def _find_large_images(files: pd.DataFrame, options: DataOptions) -> Mask:
+    """Where such images are common, their companions are regions too, if they hold even one tile."""
+    size_px, mpp = options.field_of_view.size_px, options.field_of_view.mpp
+    if not (size_px and mpp):
+        return np.zeros(len(files), bool)
+    sides = np.zeros((len(files), 2))  # in fields of view
+    for number, row in enumerate(files.itertuples()):
+        with suppress(InputError):  # it is named when it is read as a patch
+            header = read_header(Path(row.source))
+            own_mpp = (header.mpp or options.fallback_mpp or mpp) if math.isnan(row.mpp) else row.mpp
+            sides[number] = np.array([header.width, header.height]) * own_mpp / (size_px * mpp)
+    can_be_scanned = sides.min(1) >= 1
+    large = can_be_scanned & (sides.max(1) >= LARGE_FIELDS)
+    return np.asarray(can_be_scanned if len(large) and large.mean() >= COMMON_SHARE else large)
 
 
 def assign_folders(out: Path, paths: Sequence[Path], keys: Sequence[str | None], record: CohortRecord) -> list[str]:

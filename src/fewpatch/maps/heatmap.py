@@ -1,20 +1,17 @@
-"""Heatmap: a model's probabilities over a slide's grid, and the table that stores them."""
+"""Heatmap: the main head's probabilities for each tile of a slide's grid, and the table that stores them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import pandas as pd
-import shapely
 
-from fewpatch.maps.outlines import outlines
 from fewpatch.slides.tiling import Grid, Ints
+from fewpatch.slides.tokens import TokenGrid
 
-OFF_TISSUE = -1
 DECIMALS = 6
 
 
@@ -43,33 +40,16 @@ class Heatmap:
         return self.grid.origin[0] + margin, self.grid.origin[1] + margin
 
     @property
-    def step_um(self) -> float:
-        return self.grid.stride * self.grid.mpp
+    def squares(self) -> TokenGrid:
+        """The squares that the tiles stand for."""
+        stride = self.grid.stride
+        return TokenGrid(stride, self.grid.columns * stride, self.grid.rows * stride, self.grid.mpp, self.origin)
 
-    @property
-    def tile_mm2(self) -> float:
-        return (self.step_um / 1000) ** 2
-
-    @cached_property
-    def calls(self) -> Ints:
-        """Each tile's likeliest class, or len(classes) where the tile is unfamiliar."""
-        return np.where(self.unfamiliar, len(self.classes), self.probabilities.argmax(1))
-
-    def areas_mm2(self) -> list[float]:
-        """The area called as each class, then the unfamiliar area. They add up to the tissue's."""
-        return [int(count) * self.tile_mm2 for count in np.bincount(self.calls, minlength=len(self.classes) + 1)]
-
-    def layer(self, values: npt.NDArray[Any], empty: float) -> npt.NDArray[Any]:
-        """Values (tiles, ...) laid out as (rows, columns, ...), with `empty` off tissue."""
-        laid = np.full((*self.grid.shape, *values.shape[1:]), empty, values.dtype)
+    def layer(self, values: npt.NDArray[Any]) -> npt.NDArray[Any]:
+        """A value for each tile laid out as (rows, columns), with 0 off tissue."""
+        laid = np.zeros(self.grid.shape, values.dtype)
         laid[self.rows, self.columns] = values
         return laid
-
-    def outlines(self, groups: npt.NDArray[np.integer]) -> npt.NDArray[np.object_]:
-        """A MultiPolygon in level-0 pixels for each group 0, 1, ... of tiles. Tiles of group OFF_TISSUE are in none."""
-        in_steps = outlines(self.layer(groups.astype(np.int32), OFF_TISSUE))
-        placed: npt.NDArray[np.object_] = shapely.transform(in_steps, lambda xy: xy * self.grid.stride + self.origin)
-        return placed
 
     def table(self) -> pd.DataFrame:
         """What tiles.csv holds. Each row's box is the whole tile that the model saw."""

@@ -1,32 +1,35 @@
-"""heatmap.png: the calls over the slide's thumbnail, with a legend and a scale bar."""
+"""Pictures of a map: its classes over the slide's thumbnail, and each class's probability."""
 
 import math
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 from PIL import Image, ImageDraw, PngImagePlugin
 
-from fewpatch.maps.heatmap import OFF_TISSUE, Heatmap
+from fewpatch.maps.measure import Areas
+from fewpatch.maps.tissue_map import FULL, OFF_TISSUE, TissueMap
+from fewpatch.patches.patchset import Mask
 from fewpatch.reports.fonts import choose_font
-from fewpatch.slides.colours import class_colours
 from fewpatch.slides.readers.pyramid import Box, Colour
 from fewpatch.slides.slide import Slide
+from fewpatch.slides.tokens import TokenGrid
 from fewpatch.storage.files import atomic
 
 MIN_SIDE_PX, MAX_SIDE_PX = 1200, 3000
-OPACITY = 0.68
+OPACITY = 0.3  # of a class's colour over the H&E; its edges are solid
+PROBABILITY_PX = 1200
 
-_INK, _FAINT = (30, 30, 30), (110, 110, 110)
-_HATCH = (60, 60, 60), (215, 215, 215)
+_INK, _FAINT, _GLASS = (30, 30, 30), (110, 110, 110), (225, 225, 225)
 
 
-def make_thumbnail(slide: Slide, heatmap: Heatmap) -> Image.Image:
-    """The slide within its bounds, large enough to give each tile two pixels where the limit allows."""
+def make_thumbnail(slide: Slide, grid: TokenGrid) -> Image.Image:
+    """The slide within its bounds, large enough to give each token a pixel where the limit allows."""
     x, y, width, height = slide.bounds
-    side = min(max(2 * max(width, height) // heatmap.grid.stride, MIN_SIDE_PX), MAX_SIDE_PX)
+    side = min(max(round(max(width, height) / grid.step), MIN_SIDE_PX), MAX_SIDE_PX)
     downsample = max(width, height) / side
     whole = Image.fromarray(slide.overview(max(downsample, max(slide.width, slide.height) / (2 * MAX_SIDE_PX), 1))[0])
     across, down = whole.width / slide.width, whole.height / slide.height
@@ -35,38 +38,77 @@ def make_thumbnail(slide: Slide, heatmap: Heatmap) -> Image.Image:
     return whole.resize(size, Image.Resampling.BICUBIC, tuple(np.clip(box, 0, whole.size * 2)))
 
 
-def sample_tile_values(
-    heatmap: Heatmap, values: npt.NDArray[np.integer], bounds: Box, size: tuple[int, int]
-) -> npt.NDArray[np.int32]:
-    """The value of the tile under each pixel of a picture of `bounds`: (height, width), OFF_TISSUE where none is."""
-    tiles = np.pad(heatmap.layer(values.astype(np.int32), OFF_TISSUE), 1, constant_values=OFF_TISSUE)
-    places = []
-    for axis in (1, 0):
-        centres = bounds[axis] + (np.arange(size[axis]) + 0.5) * bounds[2 + axis] / size[axis]
-        numbers = (centres - heatmap.origin[axis]) // heatmap.grid.stride + 1
-        places.append(numbers.clip(0, tiles.shape[1 - axis] - 1).astype(np.int64))
-    return tiles[np.ix_(*places)]
+def sample_tokens(
+    grid: TokenGrid, values: npt.NDArray[Any], bounds: Box, size: tuple[int, int], off: int
+) -> npt.NDArray[Any]:
+    """The value of the token under each pixel of a picture of `bounds`: (height, width), and `off` beyond the grid."""
+    rows, columns = (
+        (
+            (bounds[axis] + (np.arange(size[axis]) + 0.5) * bounds[2 + axis] / size[axis] - grid.origin[axis])
+            // grid.step
+        ).astype(np.int64)
+        for axis in (1, 0)
+    )
+    sampled = values.take(rows, axis=0, mode="clip").take(columns, axis=1, mode="clip")
+    sampled[(rows < 0) | (rows >= grid.shape[0])] = off
+    sampled[:, (columns < 0) | (columns >= grid.shape[1])] = off
+    return np.asarray(sampled)
 
 
-def tint(background: Image.Image, calls: npt.NDArray[np.int32], colours: Sequence[Colour]) -> Image.Image:
-    """Each pixel in its call's colour, or hatched where the call is len(colours).
-
-    The tissue under the colours is made grey, so that a class looks the same on any stain.
-    """
-    height, width = calls.shape
-    period = max(min(height // 2, 10), max(height, width) // 75, 2)  # still seen when a report shrinks the picture
-    stripes = (np.arange(height, dtype=np.int16)[:, None] + np.arange(width, dtype=np.int16)) % period >= period / 3
-    numbers = np.where(calls == len(colours), calls + stripes, calls)
-    paint = Image.fromarray(np.array([*colours, *_HATCH], np.uint8).take(numbers, axis=0))
-    painted = Image.blend(background.convert("L").convert("RGB"), paint, OPACITY)
-    return Image.composite(painted, background, Image.fromarray(calls != OFF_TISSUE))
+def tint(background: Image.Image, calls: npt.NDArray[np.integer], colours: Sequence[Colour]) -> Image.Image:
+    """A light wash of each pixel's class, through which the tissue can be read, with a solid line at its edges."""
+    edges = np.zeros(calls.shape, bool)
+    for differences, values in (edges, calls), (edges.T, calls.T):
+        differences[1:] |= values[1:] != values[:-1]
+        differences[:-1] |= values[1:] != values[:-1]
+    opacity = np.where(edges, np.uint8(255), np.uint8(255 * OPACITY)) * (calls != OFF_TISSUE)
+    paint = Image.fromarray(np.array(colours, np.uint8).take(calls, axis=0))
+    return Image.composite(paint, background, Image.fromarray(opacity))
 
 
-def write_picture(path: Path, heatmap: Heatmap, background: Image.Image, bounds: Box, notice: str | None) -> None:
+def hatch(image: Image.Image, where: Mask) -> Image.Image:
+    """Thin dark stripes over part of a picture."""
+    period = max(min(image.height // 2, 10), max(image.size) // 75, 2)  # still seen when a report shrinks the picture
+    diagonals = np.arange(image.height, dtype=np.int16)[:, None] + np.arange(image.width, dtype=np.int16)
+    image.paste(_INK, mask=Image.fromarray(where & (diagonals % period < max(period / 8, 1))))
+    return image
+
+
+def write_probability_picture(path: Path, tissue_map: TissueMap, number: int, colour: Colour, bounds: Box) -> None:
+    """One class's probability, from white at 0 to its colour at 1, with glass in grey and a key underneath."""
+    width, height = (max(side * PROBABILITY_PX // max(bounds[2:]), 1) for side in bounds[2:])
+    steps = sample_tokens(tissue_map.grid, tissue_map.levels[number], bounds, (width, height), 0).clip(min=1)
+    steps[sample_tokens(tissue_map.grid, tissue_map.calls, bounds, (width, height), OFF_TISSUE) == OFF_TISSUE] = 0
+    unit = PROBABILITY_PX // 60
+    caption, font = choose_font(f"1    probability of {' '.join(tissue_map.classes[number].split())}", unit)
+    page = Image.new("P", (max(width, 3 * unit + FULL + math.ceil(font.getlength(caption))), height + 2 * unit), 1)
+    page.putpalette(
+        bytes(_GLASS) + np.linspace((255, 255, 255), colour, FULL - 1).round().astype(np.uint8).tobytes() + bytes(_INK)
+    )
+    page.paste(Image.fromarray(steps.clip(max=FULL - 1), "P"))
+    page.paste(
+        Image.fromarray(np.tile(np.arange(1, FULL, dtype=np.uint8), (unit, 1)), "P"),
+        (3 * unit // 2, height + unit // 2),
+    )
+    for x, text in (unit // 2, "0"), (2 * unit + FULL, caption):
+        ImageDraw.Draw(page).text((x, height + unit), text, FULL, font, "lm")
+    with atomic(path) as partial:
+        page.save(partial, "PNG", compress_level=1)
+
+
+def write_picture(
+    path: Path,
+    tissue_map: TissueMap,
+    measured: Areas,
+    colours: Sequence[Colour],
+    background: Image.Image,
+    bounds: Box,
+    notice: str | None,
+) -> None:
     """The map has the background's size and lies at the top left. The legend is also stored as text in the file."""
-    colours = class_colours(len(heatmap.classes))
     unit = max(background.size) // 60  # the height of a letter
-    names, areas = [*heatmap.classes, "unfamiliar, not called"], [area_text(area) for area in heatmap.areas_mm2()]
+    names = [*tissue_map.classes, "of which unfamiliar"]
+    areas = [area_text(area) for area in (*measured.class_mm2, measured.unfamiliar_mm2)]
     notes = textwrap.wrap(notice or "", 36)
 
     def length(text: str) -> int:
@@ -74,24 +116,30 @@ def write_picture(path: Path, heatmap: Heatmap, background: Image.Image, bounds:
         return math.ceil(font.getlength(shown))
 
     line = unit * 8 // 5
-    column = max(max(map(length, names)) + max(map(length, areas)) + 3 * unit, max(map(length, notes), default=0))
+    column = max(
+        max([length(text) for text in names]) + max([length(text) for text in areas]) + 3 * unit,
+        max([length(text) for text in notes], default=0),
+    )
     left = background.width + unit
     size = left + column + unit, max(background.height, (len(names) + len(notes) + 4) * line)
     page = Image.new("RGB", size, "white")
-    page.paste(tint(background, sample_tile_values(heatmap, heatmap.calls, bounds, background.size), colours))
+    calls = sample_tokens(tissue_map.grid, tissue_map.calls, bounds, background.size, OFF_TISSUE)
+    unfamiliar = sample_tokens(tissue_map.grid, tissue_map.levels[-1], bounds, background.size, 0) > 0
+    page.paste(hatch(tint(background, calls, colours), unfamiliar))
     draw = ImageDraw.Draw(page)
 
     def write(x: int, y: int, text: str, colour: Colour = _INK, anchor: str = "lm") -> None:
         shown, font = choose_font(" ".join(text.split()), unit)
         draw.text((x, y), shown, colour, font, anchor)
 
-    swatch = Image.new("RGB", (unit, unit), (170, 170, 170))  # about as dark as tissue
+    swatches = [Image.new("RGB", (unit, unit), colour) for colour in (*colours, _GLASS)]
+    hatch(swatches[-1], np.ones((unit, unit), bool))
     for number, (name, area) in enumerate(zip(names, areas, strict=True)):
         y = (number + 1) * line
-        page.paste(tint(swatch, np.full((unit, unit), number, np.int32), colours), (left, y - unit // 2))
+        page.paste(swatches[number], (left, y - unit // 2))
         write(left + unit * 3 // 2, y, name)
         write(left + column, y, area, _FAINT, "rm")
-    um_per_px = bounds[2] * heatmap.grid.mpp / background.width
+    um_per_px = bounds[2] * tissue_map.grid.mpp / background.width
     bar_um, y = round_length(column * um_per_px), (len(names) + 2) * line
     draw.rectangle((left, y - unit // 4, left + round(bar_um / um_per_px) - 1, y), _INK)
     write(left, y + unit, f"{bar_um / 1000:g} mm" if bar_um >= 1000 else f"{bar_um:g} µm")
@@ -100,7 +148,9 @@ def write_picture(path: Path, heatmap: Heatmap, background: Image.Image, bounds:
 
     legend = PngImagePlugin.PngInfo()
     hexes = ["#" + bytes(colour).hex() for colour in colours]
-    legend.add_itxt("Description", "\n".join(map("\t".join, zip([*hexes, "hatched"], names, areas, strict=True))))
+    legend.add_itxt(
+        "Description", "\n".join("\t".join(row) for row in zip([*hexes, "hatched"], names, areas, strict=True))
+    )
     with atomic(path) as partial:
         page.save(partial, "PNG", pnginfo=legend, compress_level=1)
 

@@ -1,19 +1,23 @@
 """Scanning one slide into its folder. This is the piece of work that is spread over devices and machines."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fewpatch.errors import InputError
-from fewpatch.inference.classify import classify
+from fewpatch.inference.model_data import require_mpp
+from fewpatch.inference.runtime import Precision
 from fewpatch.maps import overlays, picture, scan_files
-from fewpatch.maps.heatmap import Heatmap
-from fewpatch.maps.scan_files import Scan, ScannedSlide, ScanSettings
+from fewpatch.maps.measure import Areas, measure_areas
+from fewpatch.maps.scan_files import MeasuredRegion, Scan, ScannedSlide, ScanSettings
+from fewpatch.maps.segment import Segmentation, lay_tokens, segment_slide
+from fewpatch.maps.selection import Selection
 from fewpatch.model.model import Model, load_model
-from fewpatch.patches.sources.slides import tile_slide
-from fewpatch.slides.annotations.qupath import write_features
+from fewpatch.patches.options import SlideOptions
+from fewpatch.slides.annotations.qupath import fold_class, write_features
+from fewpatch.slides.readers.pyramid import Colour
 from fewpatch.slides.slide import Slide
 from fewpatch.storage.files import atomic, write_csv, write_json
 from fewpatch.storage.outputs import output_folder, replacing
@@ -26,12 +30,13 @@ class ScanTask:
     slide: Slide
     identity: ScannedSlide
     folder: Path
+    selection: Selection
 
     def find_finished(self, settings: ScanSettings) -> Scan | None:
         """The finished scan of these very pixels with these settings, if the folder holds one."""
         scan = scan_files.read_finished(self.folder)
         same = scan and (scan.slide.key, scan.grid.mpp, scan.method) == (self.slide.key, self.slide.mpp, settings)
-        return scan if scan and same and scan.origin == self.slide.qupath_origin else None
+        return scan if scan and same and scan.map and scan.selection == self.selection.key else None
 
 
 @dataclass(eq=False)
@@ -46,7 +51,7 @@ class Scanner:
         return {**self.__dict__, "model": None} if self.model_path else self.__dict__
 
     def __call__(self, task: ScanTask, device: str) -> None:
-        names = *scan_files.RESULTS, scan_files.RECORD
+        names = *scan_files.RESULTS, scan_files.PROBABILITY_PICTURES, scan_files.RECORD
         with output_folder(task.folder, scan_files.COMMAND, names), task.slide:
             scan = task.find_finished(self.settings)  # a task that is tried again may find that it did finish
             earlier = scan_files.read_scan(task.folder)
@@ -56,27 +61,30 @@ class Scanner:
                     self._scan(task, staging, device)
 
     def _scan(self, task: ScanTask, folder: Path, device: str) -> None:
-        slide, settings = task.slide, self.settings
-        grid, tiles = tile_slide(slide, settings.size_px, settings.mpp, settings.stride_px, settings.tissue)
-        predictions = classify(self._load_model(), tiles, device, settings.precision)
-        rows, columns = grid.tile_indices(tiles.table["x"], tiles.table["y"])
-        del tiles
-        order = np.lexsort((columns, rows))
-        kept = order[predictions.valid[order]]
-        probabilities, unfamiliar = predictions.probabilities[kept], predictions.unfamiliar[kept]
-        heatmap = Heatmap(grid, settings.classes, rows[kept], columns[kept], probabilities, unfamiliar)
-        write_results(folder, heatmap, slide, settings.notice)
+        slide, model = task.slide, self._load_model()
+        found = segment_slide(model, slide, self.settings, device, task.selection.make_mask(lay_tokens(slide, model)))
+        areas, regions = measure_areas(found.map, self.settings.tile_mm2), []
+        for region in task.selection.regions:
+            window, shares = found.map.grid.cover(region.geometry)
+            inside = measure_areas(found.map, self.settings.tile_mm2, window, shares >= 0.5)
+            regions.append(MeasuredRegion(region=region.id, name=region.name or "", areas=inside))
+        write_results(folder, found, areas, model.colours, slide, self.settings.notice)
         scan = Scan(
             slide=task.identity,
-            method=settings,
-            grid=grid,
+            method=self.settings,
+            grid=found.tiles.grid,
             bounds=slide.bounds,
             qupath_origin=slide.qupath_origin,
-            runtime=predictions.runtime,
-            tiles=len(heatmap),
-            unreadable_tiles=len(order) - len(kept),
-            areas_mm2=tuple(heatmap.areas_mm2()),
+            runtime=found.runtime,
+            tiles=len(found.tiles),
+            unreadable_tiles=found.unreadable,
+            areas_mm2=(*areas.class_mm2, areas.unfamiliar_mm2),
             file_bytes={name: (folder / name).stat().st_size for name in scan_files.RESULTS},
+            map=found.map.grid,
+            shares=areas.shares,
+            colours=model.colours,
+            selection=task.selection.key,
+            regions=tuple(regions),
         )
         write_json(folder / scan_files.RECORD, scan.model_dump(mode="json"))
 
@@ -90,13 +98,43 @@ class Scanner:
         return self.model
 
 
-def write_results(folder: Path, heatmap: Heatmap, slide: Slide, notice: str | None) -> None:
+def write_results(
+    folder: Path, found: Segmentation, areas: Areas, colours: Sequence[Colour], slide: Slide, notice: str | None
+) -> None:
     """Write every file of a slide's folder but its record."""
-    write_csv(folder / scan_files.TILES, heatmap.table())
-    write_features(folder / scan_files.TILE_SHAPES, overlays.tile_features(heatmap, slide.qupath_origin))
-    write_features(folder / scan_files.REGIONS, overlays.region_features(heatmap, slide.qupath_origin))
-    overlays.write_probability_map(folder / scan_files.PROBABILITY_MAP, heatmap)
-    thumbnail = picture.make_thumbnail(slide, heatmap)
+    write_csv(folder / scan_files.TILES, found.tiles.table())
+    write_features(folder / scan_files.TILE_SHAPES, overlays.tile_features(found.tiles, colours, slide.qupath_origin))
+    write_features(folder / scan_files.REGIONS, overlays.region_features(found.map, colours, slide.qupath_origin))
+    overlays.write_probability_map(folder / scan_files.PROBABILITY_MAP, found.map)
+    thumbnail = picture.make_thumbnail(slide, found.map.grid)
     with atomic(folder / scan_files.THUMBNAIL) as partial:
         thumbnail.save(partial, "JPEG", quality=85)
-    picture.write_picture(folder / scan_files.PICTURE, heatmap, thumbnail, slide.bounds, notice)
+    picture.write_picture(folder / scan_files.PICTURE, found.map, areas, colours, thumbnail, slide.bounds, notice)
+    for number, name in enumerate(found.map.classes):
+        spelt = re.sub(r"[^\w .-]", "_", name)[:50]
+        path = folder / scan_files.PROBABILITY_PICTURES / f"{number + 1}-{spelt}.png"  # numbered, so that none is lost
+        picture.write_probability_picture(path, found.map, number, colours[number], slide.bounds)
+
+
+def settle_scan(
+    model: Model,
+    options: SlideOptions,
+    precision: Precision,
+    stride: int | None = None,
+    notice: str | None = None,
+    within: str | None = None,
+) -> ScanSettings:
+    """The settings of a scan with this model and these options."""
+    if stride is not None and not 1 <= stride <= model.size_px:
+        raise InputError(f"--stride is {stride}. Give 1 to {model.size_px}, the model's patch size in pixels.")
+    return ScanSettings(
+        model=model.key(),
+        classes=model.classes,
+        size_px=model.size_px,
+        mpp=require_mpp(model),
+        stride_px=stride or model.size_px,
+        tissue=options.tissue,
+        precision=precision,
+        notice=notice,
+        within=within and fold_class(within),
+    )

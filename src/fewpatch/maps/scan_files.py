@@ -1,23 +1,29 @@
 """A slide's folder of results, and scan.json: the record, written last, that says it is finished and from what."""
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+import tifffile
 from pydantic import PositiveFloat, PositiveInt, ValidationError
 
 from fewpatch.errors import InputError
 from fewpatch.maps.heatmap import Heatmap, read_tiles
+from fewpatch.maps.measure import Areas
+from fewpatch.maps.tissue_map import TissueMap
 from fewpatch.settings import Settings
-from fewpatch.slides.readers.pyramid import Box
+from fewpatch.slides.colours import class_colours
+from fewpatch.slides.readers.pyramid import Box, Colour
 from fewpatch.slides.tiling import Grid
 from fewpatch.slides.tissue import TissueRule
+from fewpatch.slides.tokens import TokenGrid
 from fewpatch.storage.files import read_record
 from fewpatch.storage.formats import FileFormat
 
-SCAN_FORMAT = FileFormat("scan", 1)
-UNLIKE_TRAINING_SHARE = 0.2  # of a slide's tiles; on tissue like the training set's, about 1% are unfamiliar
+SCAN_FORMAT = FileFormat("scan", 2)
+UNLIKE_TRAINING_SHARE = 0.2  # of a slide's tissue
 
 COMMAND = "predict"
 RECORD = "scan.json"
@@ -25,7 +31,8 @@ TILES, PICTURE, THUMBNAIL = "tiles.csv", "heatmap.png", "thumbnail.jpg"
 TILE_SHAPES, REGIONS, PROBABILITY_MAP = "tiles.geojson", "regions.geojson", "probabilities.ome.tif"
 RESULTS = TILES, PICTURE, THUMBNAIL, TILE_SHAPES, REGIONS, PROBABILITY_MAP
 COHORT_TABLE, REPORT, PATCH_TABLE = "slides.csv", "report.html", "patches.csv"
-COHORT_FILES = REPORT, COHORT_TABLE
+PROBABILITY_PICTURES, PATIENT_TABLE, REGION_TABLE = "probabilities", "by-patient.csv", "by-region.csv"
+COHORT_FILES = REPORT, PATIENT_TABLE, REGION_TABLE, COHORT_TABLE
 
 
 class ScanSettings(Settings):
@@ -39,6 +46,11 @@ class ScanSettings(Settings):
     tissue: TissueRule
     precision: Literal["auto", "float32"]
     notice: str | None
+    within: str | None = None
+
+    @property
+    def tile_mm2(self) -> float:
+        return (self.size_px * self.mpp / 1000) ** 2
 
     @property
     def digests_file(self) -> str:
@@ -56,8 +68,19 @@ class ScannedSlide(Settings):
     trained_on: str
 
 
+class MeasuredRegion(Settings):
+    """One of the user's regions: its place in the annotation file, from 1, its own name, and what it holds."""
+
+    region: str
+    name: str
+    areas: Areas
+
+
 class Scan(Settings):
-    """What scan.json holds. `areas_mm2` is in the order of the classes, with the unfamiliar area last."""
+    """What scan.json holds. `areas_mm2` is in the order of the classes, with the unfamiliar area last.
+
+    From version 2 that area is part of the classes', and there is a `map`. In version 1 it counts in no class.
+    """
 
     version: int = SCAN_FORMAT.version
     slide: ScannedSlide
@@ -65,8 +88,29 @@ class Scan(Settings):
     grid: Grid
     bounds: Box
     qupath_origin: tuple[int, int] | None = None  # a scan of 0.1.0 has only its bounds
+    map: TokenGrid | None = None
+    shares: tuple[float, ...] = ()
+    colours: tuple[Colour, ...] = ()
+    selection: str = ""  # a digest of the user's regions
+    regions: tuple[MeasuredRegion, ...] = ()
+
+    @property
+    def areas(self) -> Areas:
+        """A version 1 scan has no corrected shares, so there they are counted."""
+        *class_mm2, unfamiliar_mm2 = self.areas_mm2
+        shares = self.shares or tuple(area / (sum(class_mm2) or 1) for area in class_mm2)
+        return Areas(class_mm2=tuple(class_mm2), unfamiliar_mm2=unfamiliar_mm2, shares=shares)
+
+    @property
+    def tissue_mm2(self) -> float:
+        return self.areas.tissue_mm2 if self.map else sum(self.areas_mm2)
+
+    @property
+    def class_colours(self) -> Sequence[Colour]:
+        return self.colours or class_colours(len(self.method.classes))
+
     runtime: str
-    tiles: PositiveInt
+    tiles: int
     unreadable_tiles: int
     areas_mm2: tuple[float, ...]
     file_bytes: dict[str, int]
@@ -78,7 +122,7 @@ class Scan(Settings):
 
     @property
     def unfamiliar_share(self) -> float:
-        return self.areas_mm2[-1] / sum(self.areas_mm2)
+        return self.areas_mm2[-1] / self.tissue_mm2
 
     @property
     def unlike_training(self) -> bool:
@@ -91,6 +135,15 @@ def read_heatmap(folder: Path, scan: Scan) -> Heatmap:
         return read_tiles(folder / TILES, scan.grid, scan.method.classes)
     except ValueError:
         raise InputError(f"{folder / TILES}: it is damaged. Delete it, and run `fewpatch predict` again.") from None
+
+
+def read_map(folder: Path, scan: Scan) -> TissueMap:
+    """The map of a finished scan that has one."""
+    assert scan.map
+    with suppress(OSError, RuntimeError, ValueError):
+        levels = tifffile.imread(folder / PROBABILITY_MAP).reshape(len(scan.method.classes) + 1, *scan.map.shape)
+        return TissueMap(scan.map, scan.method.classes, levels)
+    raise InputError(f"{folder / PROBABILITY_MAP}: it is damaged. Delete it, and run `fewpatch predict` again.")
 
 
 def read_scan(folder: Path) -> Scan | None:

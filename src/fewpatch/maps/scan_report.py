@@ -1,5 +1,7 @@
 """A cohort's scans as one table and one report."""
 
+import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -8,10 +10,11 @@ import pandas as pd
 from PIL import Image
 
 from fewpatch.maps import scan_files
+from fewpatch.maps.measure import Areas, add_areas
 from fewpatch.maps.picture import area_text
 from fewpatch.maps.scan_files import Scan, ScanSettings
+from fewpatch.patches.identity import fold_name
 from fewpatch.reports import picture, write_report
-from fewpatch.slides.colours import class_colours
 
 MAX_PICTURED = 100  # slides, which keeps a report to about 20 MB
 PICTURE_PX = 640
@@ -19,7 +22,6 @@ PICTURE_PX = 640
 
 def cohort_table(classes: Sequence[str], scans: Mapping[str, Scan], failures: Mapping[str, str]) -> pd.DataFrame:
     """What slides.csv holds. A slide that failed has its `error`, and the figures of any earlier scan."""
-    areas = [*(f"area_mm2_{name}" for name in classes), "unfamiliar_mm2"]
     counts = ["unlike_training", "tiles", "unreadable_tiles"]
     rows = [
         {
@@ -27,8 +29,8 @@ def cohort_table(classes: Sequence[str], scans: Mapping[str, Scan], failures: Ma
             "status": "failed" if name in failures else "done",
             "file": scan.slide.file,
             "patient": scan.slide.patient,
-            "tissue_mm2": sum(scan.areas_mm2),
-            **dict(zip(areas, scan.areas_mm2, strict=True)),
+            **_list_areas(classes, scan.areas),
+            "tissue_mm2": scan.tissue_mm2,
             "unfamiliar_share": scan.unfamiliar_share,
             "unlike_training": int(scan.unlike_training),
             "trained_on": scan.slide.trained_on,
@@ -41,9 +43,49 @@ def cohort_table(classes: Sequence[str], scans: Mapping[str, Scan], failures: Ma
     ]
     failed = {"status": "failed", "trained_on": "", "patient": "", "file": ""}
     rows += [{"slide": name, **failed, "error": message} for name, message in failures.items() if name not in scans]
+    areas = [*(f"area_mm2_{name}" for name in classes), "unfamiliar_mm2"]
+    shares = [f"share_{name}" for name in classes]
     columns = ["slide", "status", "tissue_mm2", *areas, "unfamiliar_share", *counts, "trained_on"]
-    table = pd.DataFrame(rows, columns=[*columns, "patient", "file", "mpp", "error"]).round(6)
+    table = pd.DataFrame(rows, columns=[*columns, "patient", "file", "mpp", "error", *shares]).round(6)
     return table.astype(dict.fromkeys(counts, "Int64")).sort_values("slide", ignore_index=True)
+
+
+def patient_table(classes: Sequence[str], scans: Mapping[str, Scan]) -> pd.DataFrame:
+    """What by-patient.csv holds: each known patient's slides, added up. A copy of a slide counts once."""
+    patients: dict[str, dict[str, Scan]] = defaultdict(dict)
+    for scan in scans.values():
+        if scan.slide.patient:
+            patients[fold_name(scan.slide.patient)][scan.slide.key] = scan
+    rows = []
+    for _, by_content in sorted(patients.items()):
+        own = list(by_content.values())
+        areas = _list_areas(classes, add_areas([scan.areas for scan in own]))
+        rows.append({"patient": own[0].slide.patient, "slides": len(own), **areas})
+    return pd.DataFrame(rows).round(6)
+
+
+def region_table(classes: Sequence[str], scans: Mapping[str, Scan]) -> pd.DataFrame:
+    """What by-region.csv holds: a row for each of the user's regions."""
+    rows = [
+        {"slide": name, "region": one.region, "name": one.name, "patient": scan.slide.patient}
+        | _list_areas(classes, one.areas)
+        for name, scan in scans.items()
+        for one in scan.regions
+    ]
+    return pd.DataFrame(rows).round(6)
+
+
+def _list_areas(classes: Sequence[str], areas: Areas) -> dict[str, float]:
+    """Where there is no tissue, there are no shares."""
+    return {
+        "tissue_mm2": areas.tissue_mm2,
+        **{f"area_mm2_{name}": area for name, area in zip(classes, areas.class_mm2, strict=True)},
+        "unfamiliar_mm2": areas.unfamiliar_mm2,
+        **{
+            f"share_{name}": share if areas.tissue_mm2 else math.nan
+            for name, share in zip(classes, areas.shares, strict=True)
+        },
+    }
 
 
 def shrink_picture(image: Image.Image) -> str:
@@ -70,8 +112,7 @@ def write_scan_report(
         scans=scans,
         failures=failures,
         pictures=pictures,
-        colours=class_colours(len(method.classes)),
-        tissue_mm2=sum(sum(scan.areas_mm2) for scan in scans.values()),
+        tissue_mm2=sum(scan.tissue_mm2 for scan in scans.values()),
         unlike_share=scan_files.UNLIKE_TRAINING_SHARE,
         area=area_text,
     )

@@ -10,17 +10,20 @@ import torch
 from PIL import Image
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from fewpatch.errors import InputError
 from fewpatch.model.backbones import Backbone, build_network, find_preset, hub_weights, plan_backbone
-from fewpatch.model.pixels import apply_symmetry, choose_layout
+from fewpatch.model.pixels import apply_symmetry, choose_layout, undo_symmetry
 from fewpatch.model.presets import DEFAULT_BACKBONE, Triple
 from fewpatch.settings import Settings
 from fewpatch.storage.files import digest
 
 Pooling = Literal["mean", "token"]
 
+Encoded = tuple[Tensor, list[Tensor]]  # features, and the feature maps whose means are among them
 POOLED_DEPTHS = 4
+TOKEN_PX = 16
 
 
 class EncoderSettings(Settings):
@@ -57,6 +60,9 @@ class Encoder(nn.Module):
     With no `pools` the features are the network's own output. Otherwise the feature maps at several depths are
     each pooled in every way listed: the `mean` over positions, and a transformer's class `token`.
     Outside training, features are averaged over `turns` rotations and flips: test-time augmentation.
+
+    The same maps give a vector for each of `token_side` by `token_side` tokens, whose mean is the features'
+    `token_columns`. `token_side` is 0 for a network with no such maps.
     """
 
     mean: Tensor
@@ -75,19 +81,25 @@ class Encoder(nn.Module):
         self.indices = sorted({min(block, len(stages)) - 1 for block in info.blocks or evenly}) if can_pool else []
         self.eval()
         try:
-            self.width = self._measure_width()
+            features, maps = self._try_network()
         except InputError:
             self.indices = []  # a few of timm's networks cannot give their inner layers in the usual way
-            self.width = self._measure_width()
+            features, maps = self._try_network()
+        self.width = features.shape[1]
+        self.token_columns = _find_means(features[0], maps)
+        sides = {one.shape[-1] for one in maps}
+        has_own_grid = len(sides) == 1 and 14 <= self.input_px / min(sides) <= 16  # as a ViT has
+        self.token_side = min(sides) if has_own_grid else max(round(self.input_px / TOKEN_PX), 1)
+        self.token_side = self.token_side if self.token_columns else 0
 
     @property
     def input_px(self) -> int:
         return self.info.backbone.input_px
 
     @torch.no_grad()
-    def _measure_width(self) -> int:
+    def _try_network(self) -> Encoded:
         try:
-            return self._features(torch.zeros(1, 3, self.input_px, self.input_px)).shape[1]
+            return self._run_network(torch.linspace(-1, 1, 3 * self.input_px**2).view(1, 3, self.input_px, -1))
         except (AssertionError, RuntimeError, TypeError, ValueError):
             raise InputError(
                 f"--backbone {self.info.name}: it cannot take {self.input_px} px. "
@@ -106,8 +118,9 @@ class Encoder(nn.Module):
             self._keyed = state, digest(self.info.model_dump(), *(array.data for array in weights))
         return self._keyed[1]
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.average_over_symmetries(self._features, (self.resize(images) - self.mean) / self.std)
+    def forward(self, images: Tensor, readout: Tensor | None = None) -> Tensor:
+        """With a `readout` (token width, n), each row goes on with its tokens times that, (side, side, n), flat."""
+        return self.encode(self._run_network, (self.resize(images) - self.mean) / self.std, readout)
 
     def resize(self, images: Tensor) -> Tensor:
         side = int(images.shape[-1])
@@ -116,16 +129,32 @@ class Encoder(nn.Module):
         matrix = torch.from_numpy(resampling_matrix(side, self.input_px)).to(images.device, non_blocking=True)
         return matrix @ images @ matrix.T
 
-    def average_over_symmetries(self, features: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
-        if self.training or self.info.turns == 1:
-            return features(images)
-        return torch.stack([features(apply_symmetry(images, index)) for index in range(self.info.turns)]).mean(0)
+    def encode(self, run: Callable[[Tensor], Encoded], images: Tensor, readout: Tensor | None) -> Tensor:
+        """`forward` for any runtime's way to `run` the network, averaged over the test-time augmentation."""
+        outputs = []
+        for index in range(1 if self.training else self.info.turns):
+            features, maps = run(apply_symmetry(images, index))
+            if readout is not None:
+                tokens = undo_symmetry(self._read_tokens(maps, readout), index).permute(0, 2, 3, 1)
+                features = torch.cat([features, tokens.flatten(1)], dim=1)
+            outputs.append(features)
+        return outputs[0] if len(outputs) == 1 else torch.stack(outputs).mean(0)
 
-    def _features(self, images: Tensor) -> Tensor:
+    def _read_tokens(self, maps: list[Tensor], readout: Tensor) -> Tensor:
+        """Feature maps of any sizes, brought to one grid and multiplied by the readout: (batch, n, side, side)."""
+        parts, side = [], self.token_side
+        for one, rows in zip(maps, readout.split([one.shape[1] for one in maps]), strict=True):
+            part = (one.permute(0, 2, 3, 1).float() @ rows).permute(0, 3, 1, 2)
+            if part.shape[-1] != side:
+                part = F.interpolate(part, (side, side), mode="area" if part.shape[-1] > side else "bilinear")
+            parts.append(part)
+        return torch.stack(parts).sum(0)
+
+    def _run_network(self, images: Tensor) -> Encoded:
         images = images.to(next(self.network.parameters()).dtype).contiguous(memory_format=choose_layout(images.device))
         if not self.indices:
-            own: Tensor = self.network(images)
-            return own.float()
+            last = self.network.forward_features(images)
+            return self.network.forward_head(last).float(), [last]
         with_token = bool(getattr(self.network, "num_prefix_tokens", 0)) and "token" in self.info.pools
         outputs = self.network.forward_intermediates(
             images,
@@ -135,13 +164,29 @@ class Encoder(nn.Module):
             intermediates_only=True,
             **({"return_prefix_tokens": True} if with_token else {}),
         )
-        pooled = []
+        pooled, maps = [], []
         for output in outputs:
             if "mean" in self.info.pools or not with_token:
-                pooled.append((output[0] if with_token else output).mean((2, 3), dtype=torch.float32))
+                maps.append(output[0] if with_token else output)
+                pooled.append(maps[-1].mean((2, 3), dtype=torch.float32))
             if with_token:
                 pooled.append(output[1][:, 0].float())
-        return torch.cat(pooled, dim=1)
+        return torch.cat(pooled, dim=1), maps
+
+
+def _find_means(features: Tensor, maps: list[Tensor]) -> list[int]:
+    """Where the mean of each map lies in one patch's features. Empty unless all are there."""
+    columns: list[int] = []
+    for one in maps:
+        if not isinstance(one, Tensor) or one.ndim != 4:
+            return []
+        mean = one[0].mean((1, 2), dtype=torch.float32)
+        starts = range(columns[-1] + 1 if columns else 0, len(features) - len(mean) + 1)
+        start = next((at for at in starts if features[at : at + len(mean)].allclose(mean, 1e-3, 1e-5)), None)
+        if start is None:
+            return []
+        columns += range(start, start + len(mean))
+    return columns
 
 
 @cache

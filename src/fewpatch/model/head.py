@@ -43,11 +43,15 @@ class Head(nn.Module):
         self.bias = nn.Parameter(torch.zeros(classes), requires_grad=not info.proxies)
         self.register_buffer("temperature", torch.ones(()))
 
+    def embed(self, features: Tensor) -> Tensor:
+        """Unit vectors, after the projection if there is one."""
+        return F.normalize(features if self.projection is None else self.projection(features), dim=1)
+
     def forward(self, features: Tensor) -> Tensor:
         """Logits (batch, classes), divided by the calibrated temperature."""
         weight = PROXY_SCALE * F.normalize(self.weight, dim=1) if self.info.proxies else self.weight
         if self.projection is not None:
-            features = F.normalize(self.projection(features), dim=1)
+            features = self.embed(features)
         if self.info.landmarks:
             features = rbf_kernel(features, self.landmarks)
         return F.linear(features, weight, self.bias) / self.temperature

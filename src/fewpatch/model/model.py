@@ -15,7 +15,10 @@ from fewpatch.model.encoder import Encoder, EncoderInfo
 from fewpatch.model.head import Head, HeadInfo
 from fewpatch.model.leakage_record import LeakageRecord
 from fewpatch.model.out_of_distribution import OutOfDistribution
+from fewpatch.model.token_head import TokenHead
 from fewpatch.settings import Settings, validate_settings
+from fewpatch.slides.colours import class_colours
+from fewpatch.slides.readers.pyramid import Colour
 from fewpatch.slides.slide import ICC_POLICY
 from fewpatch.storage.files import PathLike, digest
 from fewpatch.storage.formats import Arrays, DamagedFile, FileFormat, digest_arrays
@@ -35,6 +38,7 @@ class _ModelHeader(Settings):
     head: HeadInfo
     provenance: dict[str, Any]
     has_private_ids: bool = False
+    colours: tuple[Colour, ...] | None = None
 
 
 class Model(nn.Module):
@@ -44,6 +48,8 @@ class Model(nn.Module):
 
     Attributes:
         classes: The class names, in the order of the logits. An encoder from `pretrain` has none.
+        colours: Each class's RGB in maps and pictures.
+        token_head: Classifies each token, for fine maps. Without one, slides are mapped by whole tiles.
         size_px: The side of a patch, in pixels at `mpp`.
         mpp: The patches' µm/px, or None if training did not know it.
         ood: Scores how far features are out of the training distribution.
@@ -59,16 +65,17 @@ class Model(nn.Module):
         self,
         encoder: Encoder,
         head: Head,
-        classes: tuple[str, ...],
-        size_px: int,
-        mpp: float | None,
+        token_head: TokenHead | None,
+        classes: Mapping[str, Colour],
+        field_of_view: tuple[int, float | None],
         ood: OutOfDistribution,
         leakage: LeakageRecord,
         provenance: dict[str, Any],
     ) -> None:
         super().__init__()
-        self.encoder, self.head, self.ood = encoder, head, ood
-        self.classes, self.size_px, self.mpp = classes, size_px, mpp
+        self.encoder, self.head, self.token_head, self.ood = encoder, head, token_head, ood
+        self.classes, self.colours = tuple(classes), tuple(classes.values())
+        self.size_px, self.mpp = field_of_view
         self.leakage, self.provenance = leakage, provenance
         self.eval()
 
@@ -87,6 +94,7 @@ class Model(nn.Module):
         arrays = self._list_arrays(leakage)
         header = _ModelHeader(
             classes=self.classes,
+            colours=self.colours,
             size_px=self.size_px,
             mpp=self.mpp,
             encoder=self.encoder.info,
@@ -144,12 +152,18 @@ def load_model(source: PathLike | Model, *, allow_encoder: bool = False) -> Mode
     try:
         encoder = Encoder(header.encoder)
         head = Head(header.head, encoder.width, len(header.classes))
-        ood = OutOfDistribution(encoder.width, len(arrays["novelty.anchors"]))
+        ood = OutOfDistribution(*(torch.tensor(arrays[f"novelty.{name}"]) for name in ("scale", "anchors", "limit")))
+        token_head = None
+        if "token_head.weight" in arrays:
+            token_head = TokenHead(
+                *(torch.tensor(arrays[f"token_head.{name}"]) for name in ("weight", "bias", "tile_pull"))
+            )
+        classes = dict(zip(header.classes, header.colours or class_colours(len(header.classes)), strict=True))
         leakage = _read_leakage(path, header, arrays)
-        model = Model(encoder, head, header.classes, header.size_px, header.mpp, ood, leakage, header.provenance)
+        model = Model(encoder, head, token_head, classes, (header.size_px, header.mpp), ood, leakage, header.provenance)
         del arrays["seen"]
         model.load_state_dict({re.sub(r"^novelty\.", "ood.", name): torch.tensor(arrays[name]) for name in arrays})
-    except (KeyError, RuntimeError, TypeError):
+    except (KeyError, RuntimeError, TypeError, ValueError):
         raise InputError(f"{path}: the file is damaged. Copy it again, or train again.") from None
     return model
 

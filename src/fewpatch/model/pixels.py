@@ -28,6 +28,11 @@ def apply_symmetry(images: Tensor, index: int) -> Tensor:
     return images.flip(flips) if flips else images
 
 
+def undo_symmetry(images: Tensor, index: int) -> Tensor:
+    """The inverse of `apply_symmetry`. The two quarter turns undo each other, and every other undoes itself."""
+    return apply_symmetry(images, {1: 3, 3: 1}.get(index, index))
+
+
 def draw_stains(uniform: npt.NDArray[np.floating], strength: float) -> npt.NDArray[np.float32]:
     """From (n, 6) numbers in 0..1, a gain within 1 ± strength and a smaller shift in density for each stain."""
     signed = strength * (2 * uniform - 1)

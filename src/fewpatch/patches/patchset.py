@@ -1,5 +1,6 @@
 """PatchSet: a table of patches and the means to read their pixels."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,8 +12,10 @@ import pandas as pd
 
 from fewpatch.errors import InputError
 from fewpatch.patches.problems import Problem
-from fewpatch.slides.annotations.qupath import split_class
-from fewpatch.slides.readers.pyramid import Pixels
+from fewpatch.slides.annotations.qupath import fold_class, split_class
+from fewpatch.slides.annotations.token_labels import SlideLabels
+from fewpatch.slides.colours import choose_colours
+from fewpatch.slides.readers.pyramid import Colour, Pixels
 from fewpatch.storage.files import digest
 
 Mask = npt.NDArray[np.bool_]
@@ -55,7 +58,8 @@ class PatchSet:
 
     The table's index numbers the patches as `reader` knows them, and survives `take`.
     `given_mpp` is the µm/px of each source that had it from a table or an option, and not from itself.
-    `reader` is safe to call from several threads, and can be pickled.
+    `reader` is safe to call from several threads, and can be pickled. `drawn` has the outlines and clicks that gave
+    the labels on slides.
 
     Example:
         >>> patches = fewpatch.load("crc/crc.csv")
@@ -69,6 +73,7 @@ class PatchSet:
     reader: Reader = field(repr=False)
     name: str = "DATA"
     problems: tuple[Problem, ...] = ()
+    drawn: tuple[SlideLabels, ...] = field(default=(), repr=False)
     given_mpp: dict[str, float] = field(default_factory=dict, repr=False)
 
     def __len__(self) -> int:
@@ -124,6 +129,16 @@ class PatchSet:
     def group_by(self) -> str | None:
         """The column that splits must respect: "patient", else "slide", or None unless every patch has one."""
         return next((name for name in ("patient", "slide") if len(self) and (self.table[name] != "").all()), None)
+
+    @property
+    def colours(self) -> dict[str, Colour]:
+        """Each class's colour, which is the one that its annotations have most often, if they have any."""
+        shapes = (shape for labels in self.drawn for shape in (*labels.annotations.regions, *labels.annotations.marks))
+        counts = Counter((fold_class(shape.label), shape.colour) for shape in shapes if shape.colour)
+        own = dict(pair for pair, _ in reversed(counts.most_common()))
+        return choose_colours(
+            self.classes, {name: own[fold_class(name)] for name in self.classes if fold_class(name) in own}
+        )
 
     @cached_property
     def groups(self) -> Rows | None:

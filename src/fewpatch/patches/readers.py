@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -68,8 +68,10 @@ def join_sets(parts: Sequence[PatchSet]) -> PatchSet:
     if len(parts) == 1:
         return parts[0]
     table = pd.concat([part.table for part in parts], ignore_index=True)
+    drawn = tuple(labels for part in parts for labels in part.drawn)
     given = {source: mpp for part in parts for source, mpp in part.given_mpp.items()}
-    return PatchSet(table, list_classes(table), parts[0].size_px, parts[-1].mpp, _JoinedReader(parts), given_mpp=given)
+    size_px, mpp = parts[0].size_px, parts[-1].mpp
+    return PatchSet(table, list_classes(table), size_px, mpp, _JoinedReader(parts), drawn=drawn, given_mpp=given)
 
 
 def refit(patches: PatchSet, field_of_view: FieldOfView, problems: Problems) -> PatchSet:
@@ -79,7 +81,7 @@ def refit(patches: PatchSet, field_of_view: FieldOfView, problems: Problems) -> 
     cuts = plan_cuts(images, field_of_view, problems)
     unchanged = cuts.size_px == side and (cuts.boxes == (0, 0, side)).all()
     if unchanged and (patches.table["key"] != "").all():
-        return PatchSet(patches.table, patches.classes, side, cuts.mpp, patches.reader)
+        return replace(patches, mpp=cuts.mpp)
     reader, table = _RefitReader(patches, cuts), list_cut_rows(patches.table, cuts)
     on_slide = (table["extent"] > 0).to_numpy()
     left, top, extent = np.rint(cuts.boxes.T * table["extent"].to_numpy() / side).astype(np.int64)

@@ -48,7 +48,7 @@ class Grid:
         return (np.asarray(y, np.int64) - top) // self.stride, (np.asarray(x, np.int64) - left) // self.stride
 
 
-def _to_level0_px(slide: Slide, length_px: int, at_mpp: float) -> int:
+def to_level0_px(slide: Slide, length_px: int, at_mpp: float) -> int:
     """The level-0 length of `length_px` pixels at `at_mpp`.
 
     It is a multiple of the nearest power of two to the scale. So a scan at twice the resolution gets exactly twice
@@ -70,7 +70,7 @@ def patch_extent(slide: Slide, size_px: int, at_mpp: float) -> int:
         )
     if slide.mpp > _WARN_ENLARGEMENT * at_mpp:
         log.warning(f"{slide.path}: enlarged from {slide.mpp:.3g} to {at_mpp:.3g} µm/px, so fine detail is missing.")
-    return _to_level0_px(slide, size_px, at_mpp)
+    return to_level0_px(slide, size_px, at_mpp)
 
 
 def make_grid(slide: Slide, size_px: int, at_mpp: float, stride_px: int | None = None) -> Grid:
@@ -78,7 +78,7 @@ def make_grid(slide: Slide, size_px: int, at_mpp: float, stride_px: int | None =
     extent = patch_extent(slide, size_px, at_mpp)
     if stride_px is not None and stride_px < 1:
         raise InputError(f"{slide.path}: the stride is {stride_px} px. Give 1 or more.")
-    stride = _to_level0_px(slide, stride_px or size_px, at_mpp)
+    stride = to_level0_px(slide, stride_px or size_px, at_mpp)
     rows, columns = (max((side - extent) // stride + 1, 0) for side in (slide.height, slide.width))
     if rows * columns > MAX_TILES:
         raise InputError(f"{slide.path}: {rows * columns:,} tiles are more than {MAX_TILES:,}. Use a larger stride.")

@@ -4,11 +4,14 @@ No threshold is taken from the split between dark and light pixels, as Otsu's is
 that is all tissue in two.
 """
 
+import itertools
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
+import numpy.typing as npt
 from PIL import Image
 
 from fewpatch.errors import InputError
@@ -17,6 +20,7 @@ from fewpatch.slides.readers.samples import refuse_dark_field
 from fewpatch.slides.slide import Slide
 from fewpatch.slides.stain_or_ink import Mask, find_marks, grow, take_sample
 from fewpatch.slides.tiling import Grid, Ints
+from fewpatch.slides.tokens import TokenGrid
 
 TissueRule = Literal["detect", "keep-ink", "everything"]
 
@@ -30,18 +34,42 @@ _TISSUE_TINT, _INK_TINT = (0, 158, 115), (230, 159, 0)
 
 @dataclass(frozen=True, eq=False)
 class Tissue:
-    """Masks of tissue and of pen ink that span a level-0 frame of `width` by `height` pixels, `mpp` µm each."""
+    """Masks of tissue and of pen ink that span a level-0 frame of `width` by `height` pixels, `mpp` µm each.
 
-    mask: Mask
+    `filled` says from 0 to 255 how much of each pixel of the mask is tissue, which is less than all at its edges.
+    """
+
+    filled: npt.NDArray[np.uint8]
     ink: Mask
     width: int
     height: int
     mpp: float
 
+    @cached_property
+    def mask(self) -> Mask:
+        return self.filled > 0
+
     @property
     def area_mm2(self) -> float:
         """The area of the tissue mask."""
-        return float(self.mask.mean()) * self.width * self.height * self.mpp**2 / 1e6
+        return float(self.filled.mean()) / 255 * self.width * self.height * self.mpp**2 / 1e6
+
+    def cover(self, tokens: TokenGrid) -> Mask:
+        """Which tokens are at least half tissue: (rows, columns)."""
+        (rows, columns), (height, width) = tokens.shape, self.filled.shape
+        right, bottom = columns * tokens.step * width / self.width, rows * tokens.step * height / self.height
+        padding = (0, max(math.ceil(bottom) - height, 0)), (0, max(math.ceil(right) - width, 0))
+        image = Image.fromarray(np.pad(self.filled, padding, mode="edge"))
+        return (
+            np.asarray(
+                image.resize(
+                    (columns, rows),
+                    Image.Resampling.BILINEAR if columns > width else Image.Resampling.BOX,
+                    (0, 0, right, bottom),
+                )
+            )
+            > 127
+        )
 
     def tiles(self, grid: Grid) -> Mask:
         """Which tiles hold tissue: (rows, columns)."""
@@ -69,7 +97,7 @@ def find_tissue(slide: Slide, rule: TissueRule = "detect") -> Tissue:
     What cannot be read counts as tissue, so that a scan reaches it and reports it.
     """
     if rule == "everything":
-        return Tissue(np.ones((1, 1), bool), np.zeros((1, 1), bool), slide.width, slide.height, slide.mpp)
+        return Tissue(np.full((1, 1), 255, np.uint8), np.zeros((1, 1), bool), slide.width, slide.height, slide.mpp)
     from scipy import ndimage
 
     downsample = max(MASK_MPP / slide.mpp, math.sqrt(slide.width * slide.height / MAX_MASK_PIXELS), 1)
@@ -78,6 +106,7 @@ def find_tissue(slide: Slide, rule: TissueRule = "detect") -> Tissue:
     pixels, damaged = slide.overview(downsample)
     refuse_dark_field(slide.path, take_sample(pixels))
     marks = find_marks(pixels, keep_ink=rule == "keep-ink")
+    brightness = pixels[..., 1].copy()
     del pixels
     gaps, count = ndimage.label(~marks.stain)
     sizes = np.zeros(count + 1, np.int64)
@@ -90,7 +119,37 @@ def find_tissue(slide: Slide, rule: TissueRule = "detect") -> Tissue:
             f"{slide.path}: most of its tissue seems to lie under blue or green ink. If that colour is a stain, give "
             "--tissue keep-ink; otherwise clean the slide and scan it again."
         )
-    return Tissue(mask, marks.ink & ~damaged, slide.width, slide.height, slide.mpp)
+    del gaps
+    return Tissue(_measure_filling(mask, brightness), marks.ink & ~damaged, slide.width, slide.height, slide.mpp)
+
+
+def _measure_filling(mask: Mask, brightness: npt.NDArray[np.uint8]) -> npt.NDArray[np.uint8]:
+    """A pixel at the edge is as full as its brightness is near that of the tissue within, and not of the glass beside.
+
+    Counted whole, those pixels would add half their width all round, which is a tenth of a small fragment's area.
+    """
+    inner, filled = ~grow(~mask, 1), mask * np.uint8(255)
+    rows, columns = np.nonzero(mask & ~inner)
+    sums, counts = np.zeros((2, 2, len(rows)), np.float32)
+    for down, across in itertools.product((-1, 0, 1), repeat=2):
+        beside = (rows + down).clip(0, mask.shape[0] - 1), (columns + across).clip(0, mask.shape[1] - 1)
+        kinds = np.stack([inner[beside], ~mask[beside]])
+        sums += kinds * brightness[beside]
+        counts += kinds
+    tissue, glass = sums / counts.clip(min=1)
+    share = (glass - brightness[rows, columns]) / (glass - tissue).clip(min=1)
+    filled[rows, columns] = np.where(counts.all(0) & (glass > tissue), 255 * share, 255).clip(1, 255)
+    return filled
+
+
+class NoTissue(InputError):
+    """There is nothing to read on a slide, or in the part of it that was asked for."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]}: no tissue was found. Leave it out if it is blank; otherwise give --tissue keep-ink "
+            "or --tissue everything."
+        )
 
 
 def draw_tissue(slide: Slide, tissue: Tissue | None = None, grid: Grid | None = None, max_px: int = 1024) -> Pixels:

@@ -115,6 +115,7 @@ class Run:
                 labelled,
                 self.recipe,
                 seed=seed,
+                for_maps=False,
                 device=device,
                 unlabelled=self._take_unlabelled(rows, test) if self.unlabelled else None,
                 validation=self._take_validation(labelled),

@@ -1,5 +1,6 @@
 """From patches and a recipe to a complete model. Commands, plans and the demo all train through here."""
 
+import math
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from fewpatch.errors import InputError
 from fewpatch.evaluation.estimate import Estimate, estimate_accuracy, find_label_errors, inner_folds
 from fewpatch.inference.devices import pick_device
 from fewpatch.inference.features import extract_features
-from fewpatch.inference.projection import sample_rows
+from fewpatch.inference.projection import ProjectionSettings, collect_features, sample_rows
 from fewpatch.model.head import Head, HeadInfo
 from fewpatch.model.leakage_record import LeakageRecord
 from fewpatch.model.model import Model
@@ -24,11 +25,11 @@ from fewpatch.training.finetune.loop import TrainingLog, optimise
 from fewpatch.training.finetune.step import Network
 from fewpatch.training.probe.classifier import Logits, fit_temperature, match_temperature
 from fewpatch.training.probe.fit import fit_probe
+from fewpatch.training.probe.tokens import fit_token_head
 from fewpatch.training.recipe import Recipe
 from fewpatch.training.start import prepare_start
 
 SAMPLE_PATCHES = 512
-OOD_FOLDS = 5
 VALIDATION_FOLDS = 10  # one of which is set aside when a recipe picks its best epoch and has no validation data
 
 
@@ -51,8 +52,12 @@ def fit(
     unlabelled: PatchSet | None = None,
     validation: PatchSet | None = None,
     checkpoint: Path | None = None,
+    for_maps: bool = True,
 ) -> Fitted:
-    """Train a classifier on the labelled rows of `patches`. The caller deletes `checkpoint` when done."""
+    """Train a classifier on the labelled rows of `patches`, with a token head if it is `for_maps`.
+
+    The caller deletes `checkpoint` when done.
+    """
     if unlabelled is not None and recipe.head is None:
         raise InputError(f"recipe {recipe.name}: it cannot use --unlabelled. Use quick or best.")
     device = pick_device(device)
@@ -62,7 +67,7 @@ def fit(
     if recipe.head:
         inner = inner_folds(patches, recipe.head.estimate_folds, seed)
         probe = fit_probe(start, patches, recipe.head, inner, device, unlabelled)
-        head, ood = probe.head, fit_out_of_distribution(probe.features, inner.folds)
+        head, known = probe.head, probe.known.head(len(patches))
         if probe.assessment:
             estimate = probe.assessment.estimate
             label_errors = find_label_errors(probe.assessment.probabilities, patches)
@@ -71,11 +76,10 @@ def fit(
     if start.loop:
         estimate = estimate and replace(estimate, method=f"{estimate.method} before fine-tuning")
         network = Network(start.encoder, head, patches.size_px)
-        sample = patches.take(sample_rows(patches, SAMPLE_PATCHES))
+        sample = _sample_classes(patches)
         before = _compute_logits(network, sample, device) if recipe.head else None
         training_log = optimise(network, patches, start.loop, recipe.augment, seed, device, validation, checkpoint)
-        features = extract_features(start.encoder, sample, device).features
-        ood = fit_out_of_distribution(features, inner_folds(sample, OOD_FOLDS, seed).folds)
+        known = collect_features(start.encoder, sample, ProjectionSettings(views=int(for_maps)), device)
         if before is not None:
             # Fine-tuning grows surer than it grows right, and has left no held-out slide to calibrate on.
             # So on its training patches it is made exactly as sure as the calibrated head that it began with.
@@ -90,7 +94,11 @@ def fit(
         estimate = _estimate_on_validation(logits, validation, recipe, leakage)
         leakage = leakage.including(validation, "labelled")
     provenance = record_provenance(recipe, start.kind, seed, training_log) | record_labels(patches, estimate)
-    model = Model(start.encoder, head, patches.classes, patches.size_px, patches.mpp, ood, leakage, provenance)
+    ood = fit_out_of_distribution(known.features, head)
+    token_head = fit_token_head(start.encoder, known, patches, device) if for_maps else None
+    model = Model(
+        start.encoder, head, token_head, patches.colours, (patches.size_px, patches.mpp), ood, leakage, provenance
+    )
     return Fitted(model, estimate, training_log, label_errors)
 
 
@@ -110,10 +118,13 @@ def fit_encoder(
     encoder = start.encoder
     network = Network(encoder, start.new_head(len(patches.classes)), size_px)
     training_log = optimise(network, patches, start.loop, recipe.augment, seed, pick_device(device), None, checkpoint)
-    head, ood = Head(HeadInfo(proxies=network.head.info.proxies), encoder.width, 0), OutOfDistribution(encoder.width)
+    head, ood = (
+        Head(HeadInfo(proxies=network.head.info.proxies), encoder.width, 0),
+        OutOfDistribution.without_anchors(encoder.width),
+    )
     leakage = start.leakage.including(patches, "unlabelled")
     provenance = record_provenance(recipe, start.kind, seed, training_log) | {"weak_classes": len(patches.classes)}
-    return Fitted(Model(encoder, head, (), size_px, patches.mpp, ood, leakage, provenance), log=training_log)
+    return Fitted(Model(encoder, head, None, {}, (size_px, patches.mpp), ood, leakage, provenance), log=training_log)
 
 
 def record_provenance(recipe: Recipe, init: str, seed: int, training_log: TrainingLog | None = None) -> dict[str, Any]:
@@ -150,6 +161,13 @@ def _choose_sets(
         if len(set(patches.targets[train])) == len(patches.classes):
             return patches.take(train), patches.take(test)
     raise InputError(f"{patches.name}: too few labels to set some aside for picking the best epoch. Give --validation.")
+
+
+def _sample_classes(patches: PatchSet) -> PatchSet:
+    """About SAMPLE_PATCHES, with as many of each class as it allows."""
+    members = patches.table.groupby("label").indices.values()
+    most = math.ceil(SAMPLE_PATCHES / len(members))
+    return patches.take(np.sort(np.concatenate([rows[sample_rows(patches.take(rows), most)] for rows in members])))
 
 
 def _estimate_on_validation(logits: Logits, validation: PatchSet, recipe: Recipe, leakage: LeakageRecord) -> Estimate:

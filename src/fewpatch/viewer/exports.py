@@ -17,7 +17,7 @@ from fewpatch.patches.patchset import UNLABELLED
 from fewpatch.patches.sources.pcam import find_pcam
 from fewpatch.patches.tables.writing import make_label_table
 from fewpatch.slides.annotations.qupath import format_area, write_features
-from fewpatch.slides.colours import class_colours
+from fewpatch.slides.readers.pyramid import Colour
 from fewpatch.slides.slide import Slide
 from fewpatch.storage.files import fit_name, write_csv
 from fewpatch.storage.outputs import replacing
@@ -47,7 +47,7 @@ def save_model(session: Session) -> Path:
     classifier = Classifier(fit.classifier.weight[present], fit.classifier.bias[present])
     head = build_head(embedder.projection, classifier, assessment.temperature if assessment else 1)
     features = extract_features(embedder.encoder, patches, embedder.device).features
-    ood = fit_out_of_distribution(features, checked.inner.folds)
+    ood = fit_out_of_distribution(features, head)
     leakage = session.start.leakage.including(patches, "labelled").including(embedder.sample.patches, "unlabelled")
     recipe = session.recipe.model_copy(update={"head": session.head})
     estimate = assessment.estimate.with_caveat(CHOSEN_WHILE_LABELLING) if assessment else None
@@ -55,7 +55,8 @@ def save_model(session: Session) -> Path:
     if session.model:  # it brings its own
         for key in "encoder", "normalise_by", "patch_size", "mpp":
             del provenance["recipe"][key]
-    model = Model(embedder.encoder, head, patches.classes, patches.size_px, patches.mpp, ood, leakage, provenance)
+    colours = {name: session.colours[name] for name in patches.classes}
+    model = Model(embedder.encoder, head, None, colours, (patches.size_px, patches.mpp), ood, leakage, provenance)
     with _writing, replacing(session.project, [private_file(Path(MODEL)).name, MODEL]) as staging:
         model.save(staging / MODEL)
     return session.project / MODEL
@@ -77,13 +78,13 @@ def export_labels(session: Session) -> tuple[int, list[Path]]:
             if slide.key in on_slide:
                 folder = staging / QUPATH / ("" if name == slide.name else slide.key[:8])  # namesakes keep their names
                 write_features(
-                    folder / fit_name(slide.name, ".geojson"), _outline_labels(on_slide[slide.key], now.classes, slide)
+                    folder / fit_name(slide.name, ".geojson"),
+                    _outline_labels(on_slide[slide.key], session.colours, slide),
                 )
     return len(table), [path, session.project / QUPATH] if on_slide.keys() - {""} else [path]
 
 
-def _outline_labels(tiles: pd.DataFrame, classes: tuple[str, ...], slide: Slide) -> Iterator[str]:
-    colours = dict(zip(classes, class_colours(len(classes)), strict=True))
+def _outline_labels(tiles: pd.DataFrame, colours: dict[str, Colour], slide: Slide) -> Iterator[str]:
     for label, alike in tiles.groupby("label"):
         x, y, extent = alike[["x", "y", "extent"]].to_numpy().T
         boxes = shapely.box(x, y, x + extent, y + extent)

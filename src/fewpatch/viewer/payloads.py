@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from fewpatch.patches.patchset import UNLABELLED, Rows
-from fewpatch.slides.colours import class_colours
 from fewpatch.viewer.learner import uncertainty
 from fewpatch.viewer.pictures import SURROUNDINGS, TILE_PX
 from fewpatch.viewer.session import Session
@@ -48,7 +47,7 @@ def state(session: Session) -> Json:
         "version": now.version,
         "classes": [
             {"name": name, "colour": colour, "count": count}
-            for name, colour, count in zip(now.classes, class_colours(len(counts)), counts, strict=True)
+            for name, colour, count in zip(now.classes, session.colours.values(), counts, strict=True)
         ],
         "running": running,
         "prepared": embedder.prepared,

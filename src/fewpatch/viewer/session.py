@@ -13,6 +13,8 @@ from fewpatch.model.model import Model
 from fewpatch.patches.loading import Data, data_path
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.retrieval.pool import SAMPLE_PATCHES
+from fewpatch.slides.colours import choose_colours
+from fewpatch.slides.readers.pyramid import Colour
 from fewpatch.storage.files import PathLike, digest
 from fewpatch.storage.outputs import output_folder
 from fewpatch.training.recipe import ProbeSettings, Recipe
@@ -52,6 +54,14 @@ class Session:
         )
         self.learner = Learner(self.labels, self.embedder, head, model, self.start.leakage)
         self.pictures = Pictures(self.pool, self.slides, self.owners)
+        own = pool.colours | (dict(zip(model.classes, model.colours, strict=True)) if model else {})
+        self._given_colours = {self.labels.given[name]: colour for name, colour in own.items()}
+
+    @property
+    def colours(self) -> dict[str, Colour]:
+        """Each class's colour: the model's or the annotations', whatever the class is called by now."""
+        classes = self.labels.now.classes
+        return choose_colours(classes, {classes[number]: colour for number, colour in self._given_colours.items()})
 
 
 def default_project(data: Data) -> Path:

@@ -25,10 +25,12 @@ from fewpatch.patches.options import DataOptions, SlideOptions
 from fewpatch.patches.patients import fill_slides
 from fewpatch.patches.problems import Problems
 from fewpatch.patches.sources.file_kinds import BLANK_ROW
-from fewpatch.patches.sources.slides import cut_slides, patches_at, tile_slide
+from fewpatch.patches.sources.slide_places import find_tissue_places
+from fewpatch.patches.sources.slides import cut_slides, lay_grid, patches_at
 from fewpatch.slides import open_slides, tiling
 from fewpatch.slides.readers import tiff
 from fewpatch.slides.slide import Slide
+from fewpatch.slides.tiling import reading_order
 
 PIXELS = picture()
 
@@ -39,6 +41,13 @@ def cut(*paths, tiles="labelled", skip_bad=False, **options):
     chosen = DataOptions(None, FieldOfView(64, 0.5), slides=SlideOptions(**options), tiles=tiles)
     [patches] = cut_slides(paths[0], rows, chosen, problems)
     return replace(patches, table=fill_slides(patches.table), problems=tuple(problems.found))
+
+
+def tile_slide(slide, size_px, at_mpp, stride_px, rule):
+    grid = lay_grid(slide, size_px, at_mpp, stride_px)
+    x, y = find_tissue_places(slide, grid, rule)[["x", "y"]].to_numpy().T
+    order = reading_order(slide, x, y, 1)
+    return grid, patches_at(slide, x[order], y[order], size_px, at_mpp)
 
 
 def corners(patches, label=None):

@@ -1,6 +1,7 @@
-"""Lesions: the connected tiles where one class is likely, and their morphology in millimetres."""
+"""Lesions: the connected tissue where one class is likely, and their morphology in millimetres."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
@@ -9,8 +10,11 @@ import shapely
 from scipy.spatial.distance import pdist
 from skimage import measure
 
-from fewpatch.maps.heatmap import Heatmap
-from fewpatch.slides.tiling import Ints
+from fewpatch.maps import scan_files
+from fewpatch.maps.scan_files import Scan
+from fewpatch.maps.tissue_map import FULL, OFF_TISSUE, trace_groups
+from fewpatch.patches.patchset import Mask
+from fewpatch.slides.tokens import TokenGrid
 
 CONFIDENT = 0.9
 
@@ -34,41 +38,66 @@ FEATURES = (
 class Lesions:
     """One slide's lesions, largest first.
 
-    `numbers` gives each tile's row in `table`, or -1. `shapes` are the outlines in level-0 pixels. `features` holds
-    the slide's FEATURES.
+    `numbers` gives each square of `grid` its row in `table`, or -1. `shapes` are outlines in level-0 pixels.
+    `features` holds the slide's FEATURES.
     """
 
-    numbers: Ints
+    grid: TokenGrid
+    numbers: npt.NDArray[np.int32]
     table: pd.DataFrame
     shapes: npt.NDArray[np.object_]
     features: dict[str, float]
 
 
-def find_lesions(heatmap: Heatmap, lesion: str, threshold: float) -> Lesions:
-    """Join the tiles where `lesion` has at least `threshold`, by sides or corners.
+def read_lesions(folder: Path, scan: Scan, lesion: str, threshold: float, on_map: bool) -> Lesions:
+    """The lesions of a finished scan: those of its map or, as version 1 verdict models expect, those of its tiles."""
+    number = scan.method.classes.index(lesion)
+    if not on_map:
+        tiles = scan_files.read_heatmap(folder, scan)
+        layers = (
+            tiles.layer(values)
+            for values in (tiles.probabilities[:, number], np.ones(len(tiles), bool), tiles.unfamiliar)
+        )
+        return find_lesions(tiles.squares, *layers, threshold=threshold)
+    tissue_map = scan_files.read_map(folder, scan)
+    found = find_lesions(
+        tissue_map.grid,
+        tissue_map.levels[number] / np.float32(FULL),
+        tissue_map.calls != OFF_TISSUE,
+        tissue_map.unfamiliar,
+        threshold=threshold,
+    )
+    return replace(found, features=found.features | {"lesion_share": scan.shares[number]})  # the share in slides.csv
 
-    Unfamiliar tiles count: leaving them out would let a strange tumour pass as a clean slide. Each lesion states its
+
+def find_lesions(
+    grid: TokenGrid, probability: npt.NDArray[np.floating], on_tissue: Mask, unfamiliar: Mask, *, threshold: float
+) -> Lesions:
+    """Join the squares of a grid where a class's `probability` is at least `threshold`, by sides or corners.
+
+    Unfamiliar tissue counts: leaving it out would let a strange tumour pass as a clean slide. Each lesion states its
     `unfamiliar_share` instead.
     """
-    probability = heatmap.probabilities[:, heatmap.classes.index(lesion)].astype(np.float64)
     inside = probability >= threshold
-    labels = measure.label(heatmap.layer(inside, False), connectivity=2)
-    values = heatmap.layer(np.column_stack([probability, heatmap.unfamiliar]), 0)
+    labels = measure.label(inside, connectivity=2)
+    values = np.stack([probability, unfamiliar], axis=2)
     wanted = "label", "area", "centroid", "inertia_tensor_eigvals", "intensity_mean"
     regions = pd.DataFrame(measure.regionprops_table(labels, values, wanted))
     regions = regions.sort_values(["area", "intensity_mean-0"], ascending=False, kind="stable", ignore_index=True)
-    numbers = pd.Index(regions["label"]).get_indexer(labels[heatmap.rows, heatmap.columns])
-    # scikit-image takes a tile for a point, where a square has a variance of 1/12 and corners of its own.
+    ranks = np.full(len(regions) + 1, OFF_TISSUE, np.int32)
+    ranks[regions["label"].astype(int)] = regions.index
+    numbers = ranks[labels]
+    # scikit-image takes a square for a point, where it has a variance of 1/12 and corners of its own.
     major, minor = (regions[f"inertia_tensor_eigvals-{axis}"] + 1 / 12 for axis in (0, 1))
-    shapes = heatmap.outlines(numbers)
+    shapes = trace_groups(grid, numbers)
     hulls = shapely.convex_hull(shapes)
     diameters = np.array([pdist(shapely.get_coordinates(hull)).max() for hull in hulls])
-    centres = np.rint(heatmap.origin + (regions[["centroid-1", "centroid-0"]].to_numpy() + 0.5) * heatmap.grid.stride)
+    centres = grid.to_level0(regions[["centroid-1", "centroid-0"]].to_numpy() + 0.5)
     table = pd.DataFrame(
         {
             "lesion": regions.index + 1,
-            "area_mm2": regions["area"] * heatmap.tile_mm2,
-            "diameter_mm": diameters * heatmap.grid.mpp / 1000,
+            "area_mm2": shapely.area(shapes) * grid.mpp**2 / 1e6,
+            "diameter_mm": diameters * grid.mpp / 1000,
             "solidity": shapely.area(shapes) / shapely.area(hulls),
             "eccentricity": np.sqrt(1 - minor / major),
             "mean_probability": regions["intensity_mean-0"],
@@ -79,11 +108,11 @@ def find_lesions(heatmap: Heatmap, lesion: str, threshold: float) -> Lesions:
     )
     features = {
         "lesion_count": len(table),
-        "lesion_area_mm2": inside.sum() * heatmap.tile_mm2,
-        "confident_area_mm2": (probability >= max(CONFIDENT, threshold)).sum() * heatmap.tile_mm2,
-        "lesion_share": inside.mean(),
+        "lesion_area_mm2": grid.measure_mm2(inside),
+        "confident_area_mm2": grid.measure_mm2(probability >= max(CONFIDENT, threshold)),
+        "lesion_share": inside[on_tissue].mean(),
         "max_probability": probability.max(),
-        "mean_probability": probability.mean(),
+        "mean_probability": probability[on_tissue].mean(dtype=np.float64),
         **{f"largest_{name}": table[name].iloc[0] if len(table) else 0 for name in table},
     }
-    return Lesions(numbers, table, shapes, {name: float(features[name]) for name in FEATURES})
+    return Lesions(grid, numbers, table, shapes, {name: float(features[name]) for name in FEATURES})

@@ -8,15 +8,14 @@ import pandas as pd
 from PIL import Image
 
 from fewpatch.maps import scan_files
-from fewpatch.maps.heatmap import OFF_TISSUE
-from fewpatch.maps.picture import area_text, sample_tile_values, tint
+from fewpatch.maps.picture import area_text, sample_tokens, tint
 from fewpatch.maps.scan_files import Scan
 from fewpatch.maps.scan_report import MAX_PICTURED, shrink_picture
-from fewpatch.maps.verdict.lesions import Lesions, find_lesions
+from fewpatch.maps.tissue_map import OFF_TISSUE
+from fewpatch.maps.verdict.lesions import Lesions, read_lesions
 from fewpatch.maps.verdict.model import VerdictModel
 from fewpatch.reports import write_report
 from fewpatch.slides.annotations import qupath
-from fewpatch.slides.colours import class_colours
 
 LISTED_LESIONS = 5
 
@@ -26,7 +25,7 @@ _LARGEST, _OTHERS = (0, 200, 90), (255, 215, 0)  # neither is found in H&E
 def lesion_features(lesions: Lesions, model: VerdictModel, scan: Scan) -> Iterator[str]:
     """An annotation for each lesion, in the colour that its class has in the heatmap."""
     classes = scan.method.classes
-    colour = class_colours(len(classes))[classes.index(model.lesion)]
+    colour = scan.class_colours[classes.index(model.lesion)]
     rows = lesions.table.drop(columns=["centre_x", "centre_y"]).round(6).to_dict("records")
     for shape, row in zip(lesions.shapes, rows, strict=True):
         yield qupath.format_area(
@@ -53,10 +52,11 @@ def write_verdict_report(
     unsure_first = table.sort_values(["unlike_training", "probability"], ascending=[False, True])
     for row in unsure_first.head(MAX_PICTURED).to_dict("records"):
         folder, scan = heatmaps / row["slide"], scans[row["slide"]]
-        heatmap = scan_files.read_heatmap(folder, scan)
-        lesions = find_lesions(heatmap, model.lesion, model.threshold)
+        lesions = read_lesions(folder, scan, model.lesion, model.threshold, model.on_map)
         with Image.open(folder / scan_files.THUMBNAIL) as tissue:
-            calls = sample_tile_values(heatmap, np.clip(lesions.numbers, OFF_TISSUE, 1), scan.bounds, tissue.size)
+            calls = sample_tokens(
+                lesions.grid, np.clip(lesions.numbers, OFF_TISSUE, 1), scan.bounds, tissue.size, OFF_TISSUE
+            )
             marked = tint(tissue, calls, (_LARGEST, _OTHERS))
             pictured.append(
                 (

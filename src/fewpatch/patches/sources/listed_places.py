@@ -36,7 +36,9 @@ def place_rows(slide: Slide, rows: pd.DataFrame) -> pd.DataFrame:
     for axis, side, start in zip("xy", ("width", "height"), origin, strict=True):
         to_centre = 0 if frame.centred else rows[side] * size_scale / 2
         corners[axis] = start + rows[axis] * scale + (to_centre - extent / 2).fillna(0)
-    return rows.assign(**corners, extent=extent, region=np.where(rows["is_point"], "point", ""))
+    return rows.assign(
+        **corners, extent=extent, region=np.where(rows["is_point"], "point " + rows.index.astype(str), "")
+    )
 
 
 def _check_calibration(slide: Slide, frame: Frame) -> None:

@@ -9,6 +9,7 @@ import pandas as pd
 from fewpatch.console import counted, listed
 from fewpatch.errors import InputError
 from fewpatch.patches.problems import Problems
+from fewpatch.patches.sources.annotation_files import match_annotations
 from fewpatch.patches.sources.companions import find_companions
 from fewpatch.patches.sources.file_finder import DATA_SUFFIXES, absolute_path
 from fewpatch.patches.sources.file_kinds import BLANK_ROW, could_be_patch, find_slides_among
@@ -41,7 +42,7 @@ def list_files(data: Path, problems: Problems) -> pd.DataFrame:
             f"{data}: this is not an image, a slide, a label table or a PCam file. "
             "Give one of those, or a folder; unpack an archive first."
         )
-    return _list_whole([Path(absolute_path(data))]).assign(is_slide=is_slide(data))
+    return _list_whole([Path(absolute_path(data))]).assign(is_slide=is_slide(data) or _has_outlines(data))
 
 
 def _list_whole(paths: list[Path]) -> pd.DataFrame:
@@ -88,7 +89,7 @@ def _list_folder(folder: Path, problems: Problems) -> pd.DataFrame:
         table = table[~table["id"].isin(companions)].reset_index(drop=True)
     if table.empty:
         raise InputError(f"{folder}: no images or slides in this folder or below it. Check the path.")
-    slides = _choose_slides(table)
+    slides = _choose_slides(table) or _find_annotated_pictures(folder, table)
     if slides:
         others = table["id"][~table["source"].isin(slides)]
         if len(others):
@@ -119,6 +120,18 @@ def _choose_slides(table: pd.DataFrame) -> set[str]:
     if (is_all and (has_loose or certain)) or not all(map(_is_foreign, certain)):
         return slides | failing_or_large
     return set()
+
+
+def _has_outlines(picture: Path) -> bool:
+    return any(picture.with_suffix(suffix).is_file() for suffix in (".geojson", ".xml"))
+
+
+def _find_annotated_pictures(folder: Path, table: pd.DataFrame) -> set[str]:
+    """All the pictures of a flat folder, if annotations are drawn on any: they are regions of slides, not patches."""
+    is_flat = not table["id"].str.contains("/", regex=False).any()
+    if not is_flat or not any(path.suffix.lower() in (".geojson", ".xml") for path in folder.rglob("*")):
+        return set()
+    return set(table["source"]) if match_annotations(folder, list(map(Path, table["source"]))).matched else set()
 
 
 def _may_be_slide(source: str) -> bool:

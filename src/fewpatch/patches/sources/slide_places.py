@@ -1,27 +1,32 @@
 """Where on one slide the patches lie: tables of `x` and `y` (top-left, level-0 pixels), `label` and `region`."""
 
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
 import pandas as pd
+import shapely
 
 from fewpatch.errors import InputError
 from fewpatch.patches.options import DataOptions
 from fewpatch.patches.problems import Problems
-from fewpatch.slides.annotations.regions import Annotations, read_annotations
+from fewpatch.slides.annotations.regions import Annotations, Region, read_annotations
 from fewpatch.slides.annotations.tile_labels import label_tiles
+from fewpatch.slides.annotations.token_labels import SlideLabels
 from fewpatch.slides.annotations.unannotated import check_outlined, find_untouched
 from fewpatch.slides.slide import Slide
 from fewpatch.slides.tiling import Grid
-from fewpatch.slides.tissue import TissueRule, find_tissue
+from fewpatch.slides.tissue import NoTissue, TissueRule, find_tissue
 
 MAX_WHOLE_TILES_PER_SLIDE = 2000
 UNANNOTATED = "unannotated"  # the `region` of tiles that --unannotated labels
 
 
-def find_places(slide: Slide, file: Path | None, grid: Grid, options: DataOptions, problems: Problems) -> pd.DataFrame:
-    """The tiles that the annotation `file` labels and, if the options ask for all, the rest of its tissue."""
+def find_places(
+    slide: Slide, file: Path | None, grid: Grid, options: DataOptions, problems: Problems
+) -> tuple[pd.DataFrame, SlideLabels | None]:
+    """The tiles that the annotation `file` labels and, if the options ask for all, the rest; and its shapes."""
     unannotated, labelled_only = options.slides.unannotated, options.tiles == "labelled"
     annotations = _open_annotations(slide, file, options, problems)
     places = _list_places([], [])
@@ -37,7 +42,9 @@ def find_places(slide: Slide, file: Path | None, grid: Grid, options: DataOption
         places = pd.concat([places, tissue], ignore_index=True).drop_duplicates(["x", "y"])
     if labelled_only:
         places = _cap_classes(slide, places[places["label"] != ""], options, problems)
-    return places
+    if annotations is None:
+        return places, None
+    return places, SlideLabels(slide, annotations, grid.extent, unannotated and unannotated.strip())
 
 
 def _open_annotations(slide: Slide, file: Path | None, options: DataOptions, problems: Problems) -> Annotations | None:
@@ -61,10 +68,7 @@ def find_tissue_places(slide: Slide, grid: Grid, rule: TissueRule, required: boo
     """The tiles that hold tissue, unlabelled. If they are `required`, a slide that has none is refused."""
     places = _list_places(*grid.positions(*np.nonzero(find_tissue(slide, rule).tiles(grid))))
     if required and places.empty:
-        raise InputError(
-            f"{slide.path}: no tissue was found. Leave it out if it is blank; otherwise give --tissue keep-ink "
-            "or --tissue everything."
-        )
+        raise NoTissue(slide.path)
     return places
 
 
@@ -108,3 +112,10 @@ def _cap_classes(slide: Slide, places: pd.DataFrame, options: DataOptions, probl
             f"at most {most:,} of a class, spread over its regions."
         )
     return kept
+
+
+def read_clicks(slide: Slide, rows: pd.DataFrame, extent: int, table_path: Path) -> SlideLabels:
+    """The labelled rows of a table that give a point, as clicks."""
+    points = rows[rows["is_point"] & (rows["label"] != "")]
+    marks = tuple(Region(row.region, row.label, shapely.Point(row.x, row.y)) for row in points.itertuples())
+    return SlideLabels(slide, Annotations(table_path, (), marks, (), (), (), Counter()), extent)

@@ -17,11 +17,17 @@ from fewpatch.patches.patchset import COLUMNS, PatchSet, Rows, list_classes, spl
 from fewpatch.patches.problems import Problems
 from fewpatch.patches.sources.annotation_files import AnnotationFiles, match_annotations
 from fewpatch.patches.sources.listed_places import choose_field_of_view, place_rows
-from fewpatch.patches.sources.slide_places import UNANNOTATED, centre_places, find_places, find_tissue_places, thin_out
+from fewpatch.patches.sources.slide_places import (
+    UNANNOTATED,
+    centre_places,
+    find_places,
+    read_clicks,
+    thin_out,
+)
 from fewpatch.patches.sources.slide_reader import SlideReader
+from fewpatch.slides.annotations.token_labels import SlideLabels
 from fewpatch.slides.slide import Slide
-from fewpatch.slides.tiling import Grid, make_grid, reading_order
-from fewpatch.slides.tissue import TissueRule
+from fewpatch.slides.tiling import Grid, Ints, make_grid, reading_order, to_level0_px
 from fewpatch.storage.files import repair_name
 from fewpatch.threads import map_in_threads
 
@@ -46,41 +52,44 @@ def cut_slides(data: Path, rows: pd.DataFrame, options: DataOptions, problems: P
     size_px, at_mpp = choose_field_of_view(listed, options.field_of_view)
     for slide, own_rows in listed:
         with problems.one_input():
-            opened.append((slide, _lay_grid(slide, size_px, at_mpp), own_rows))
+            opened.append((slide, lay_grid(slide, size_px, at_mpp), own_rows))
     names = _show_names([slide.path for slide, _, _ in opened])
-    slides, tables, unchecked = [], [], MAX_CHECKED_TILES
+    slides, tables, drawn, unchecked = [], [], [], MAX_CHECKED_TILES
+    labels: SlideLabels | None
     with progress("Cutting slides", len(opened)) as advance:
         for slide, grid, own_rows in opened:
             with problems.one_input(), slide:
                 if rows.loc[own_rows.index[0], "x"] >= 0:
                     places = centre_places(slide, own_rows, grid.extent)
+                    labels = read_clicks(slide, own_rows, grid.extent, data)
                 else:
                     file = annotation_files.find(slide.path)
-                    places = _tile_whole_slide(slide, file, grid, size_px, own_rows, options, problems)
+                    places, labels = _tile_whole_slide(slide, file, grid, size_px, own_rows, options, problems)
                 table = _describe_places(slide, places, grid.extent, names[slide.path])
                 check_all = len(table) <= unchecked
                 unchecked -= len(table) if check_all else 0
                 tables.append(_drop_unreadable(slide, table, size_px, check_all, problems))
                 slides.append(slide)
+                drawn += [labels] if labels else []
             advance(1)
     if not slides:
         return []
     order = np.argsort(np.concatenate([table.index for table in tables]), kind="stable")
-    return [_make_set(slides, tables, size_px, at_mpp).take(order)]
+    return [replace(_make_set(slides, tables, size_px, at_mpp).take(order), drawn=tuple(drawn))]
 
 
 def patches_at(slide: Slide, x: npt.ArrayLike, y: npt.ArrayLike, size_px: int, at_mpp: float) -> PatchSet:
     """The patches with these top-left corners, in level-0 pixels. None of them has been read yet."""
-    extent = _lay_grid(slide, size_px, at_mpp).extent
+    extent = lay_grid(slide, size_px, at_mpp).extent
     places = centre_places(slide, pd.DataFrame({"x": x, "y": y, "extent": extent}), extent)
     return _make_set([slide], [_describe_places(slide, places, extent, slide.path.name)], size_px, at_mpp)
 
 
-def tile_slide(slide: Slide, size_px: int, at_mpp: float, stride_px: int, rule: TissueRule) -> tuple[Grid, PatchSet]:
-    """Every tissue tile, in reading order. Annotations play no part, so they cannot leak into a heatmap."""
-    grid = _lay_grid(slide, size_px, at_mpp, stride_px)
-    places = _sort_for_reading(slide, find_tissue_places(slide, grid, rule), grid, size_px)
-    return grid, _make_set([slide], [_describe_places(slide, places, grid.extent, slide.path.name)], size_px, at_mpp)
+def tiles_at(slide: Slide, x: Ints, y: Ints, size_px: int, at_mpp: float) -> PatchSet:
+    """As `patches_at`, for a scan: tiles may reach past the slide's edge, and the table has no columns."""
+    places = np.column_stack([np.zeros_like(x), x, y, np.full_like(x, to_level0_px(slide, size_px, at_mpp))])
+    reader = SlideReader([slide], places, size_px, required=np.zeros(len(x), bool))
+    return PatchSet(pd.DataFrame(index=range(len(x))), (), size_px, at_mpp, reader, str(slide.path))
 
 
 def _find_annotation_files(data: Path, rows: pd.DataFrame, options: DataOptions, problems: Problems) -> AnnotationFiles:
@@ -96,7 +105,8 @@ def _find_annotation_files(data: Path, rows: pd.DataFrame, options: DataOptions,
     return found
 
 
-def _lay_grid(slide: Slide, size_px: int, at_mpp: float, stride_px: int | None = None) -> Grid:
+def lay_grid(slide: Slide, size_px: int, at_mpp: float, stride_px: int | None = None) -> Grid:
+    """As `make_grid`, but a slide that has no room for one tile is refused."""
     grid = make_grid(slide, size_px, at_mpp, stride_px)
     if min(slide.width, slide.height) < grid.extent:
         raise InputError(
@@ -114,7 +124,7 @@ def _tile_whole_slide(
     rows: pd.DataFrame,
     options: DataOptions,
     problems: Problems,
-) -> pd.DataFrame:
+) -> tuple[pd.DataFrame, SlideLabels | None]:
     """The places of a slide that is named with no position. Its label covers all tissue, unless it is annotated."""
     row = rows.iloc[0]
     if rows["label"].nunique() > 1:
@@ -126,11 +136,11 @@ def _tile_whole_slide(
     elif row["label"]:
         options = replace(options, slides=replace(options.slides, unannotated=row["label"]))
     whole = options.field_of_view.whole
-    places = find_places(slide, file, grid, replace(options, tiles="all") if whole else options, problems)
+    places, labels = find_places(slide, file, grid, replace(options, tiles="all") if whole else options, problems)
     places = _sort_for_reading(slide, places, grid, size_px)
     if whole:
         places = thin_out(places, options.sampling_seed)
-    return places.assign(slide=row["slide"], patient=row["patient"]).set_axis([row.name] * len(places))
+    return places.assign(slide=row["slide"], patient=row["patient"]).set_axis([row.name] * len(places)), labels
 
 
 def _sort_for_reading(slide: Slide, places: pd.DataFrame, grid: Grid, size_px: int) -> pd.DataFrame:

@@ -53,13 +53,13 @@ def _read_feature(feature: dict[str, Any], properties: dict[str, Any]) -> Shape:
             if label
             else Shape(skip="detection")
         )
-    if kind == "root" or label == "Region*":  # these only frame the part that was worked on
+    if kind == "root":
         return Shape(skip="ignored")
     geometry = _read_geometry(feature["geometry"])
+    name = _clean_text(str(properties["name"])) if properties.get("name") else None
     if label.endswith("*"):
-        return Shape(geometry, skip="ignored", excludes=label.casefold() == "ignore*")
-    name = properties.get("name")
-    return Shape(geometry, label, colour=colour, name=_clean_text(str(name)) if name else None)
+        return Shape(geometry, label, "ignored", excludes=label.casefold() == "ignore*", name=name)
+    return Shape(geometry, label, colour=colour, name=name)
 
 
 def _parse_if_text(value: Any) -> Any:

@@ -53,6 +53,7 @@ class Annotations:
         undecided: All areas that were drawn but given no class to learn. They are not unannotated tissue either.
         pointers: Other things that may point at a lesion: points and lines with no class, and classified detections.
         skipped: How many objects gave no label, by cause.
+        frames: The areas of other classes that end in `*`, such as `Region*`.
     """
 
     path: Path
@@ -62,6 +63,7 @@ class Annotations:
     undecided: tuple[Geometry, ...]
     pointers: tuple[Shape, ...]
     skipped: Counter[Skip]
+    frames: tuple[Region, ...] = ()
 
     def notes(self) -> list[str]:
         """One sentence for each kind of object that was skipped, with its count."""
@@ -85,7 +87,7 @@ def read_annotations(path: Path, slide: Slide | None = None, offset: tuple[float
         shapes = [replace(shape, geometry=geometry) for shape, geometry in zip(shapes, moved, strict=True)]
     skipped: Counter[Skip] = Counter()
     labelled: dict[int, Shape] = {}
-    undecided, exclusions, pointers = [], [], []
+    undecided, exclusions, pointers, frames = [], [], [], []
     for number, shape in enumerate(shapes, 1):
         if shape.label and not (shape.skip or shape.excludes or shape.geometry.is_empty):
             labelled[number] = shape
@@ -96,9 +98,12 @@ def read_annotations(path: Path, slide: Slide | None = None, offset: tuple[float
         else:
             if shape.excludes:
                 exclusions.append(shape)
+            elif shape.skip == "ignored":
+                frames.append(Region(str(number), shape.label, shape.geometry, name=shape.name))
             if shape.skip or not shape.excludes:
                 skipped[shape.skip or "no class"] += 1
-                undecided.append(shape.geometry)
+                if shape.label != "Region*":  # it only frames the part that was worked on
+                    undecided.append(shape.geometry)
 
     frame = shapely.box(0, 0, slide.width, slide.height) if slide else None
     regions, marks = [], []
@@ -112,7 +117,9 @@ def read_annotations(path: Path, slide: Slide | None = None, offset: tuple[float
         else:
             skipped["excluded" if geometry.is_empty else "outside"] += 1
     ignored = tuple(shape.geometry for shape in exclusions if shape.skip == "ignored")
-    return Annotations(path, tuple(regions), tuple(marks), ignored, tuple(undecided), tuple(pointers), skipped)
+    return Annotations(
+        path, tuple(regions), tuple(marks), ignored, tuple(undecided), tuple(pointers), skipped, tuple(frames)
+    )
 
 
 def _cut_exclusions(path: Path, shapes: list[Shape], exclusions: list[Shape]) -> Iterator[Geometry]:

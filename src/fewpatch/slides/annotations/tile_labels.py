@@ -1,9 +1,9 @@
 """From annotated regions to labelled patch positions, by geometry alone: no downsampled mask can lose a lesion."""
 
 import math
-from collections import Counter
 
 import numpy as np
+import numpy.typing as npt
 import pandas as pd
 import shapely
 
@@ -21,13 +21,14 @@ _PROBES = (np.indices((7, 7)).reshape(2, -1) + 0.5) / 7
 
 
 def label_tiles(annotations: Annotations, grid: Grid, width: int, height: int) -> tuple[pd.DataFrame, list[str]]:
-    """The x, y, label and region of every labelled patch on a slide of this size, and notes on what gave none.
+    """The x, y, label and region of every labelled patch on a slide of this size, and notes on those left out.
 
     A tile takes the class that holds its centre and half its area. A piece of a region that wins no tile, or
-    fits within one patch, gives one patch centred on it.
+    fits within one patch, gives one patch centred on it. So does a click, each stretch of a line, and the largest
+    piece of a class whose pieces are all too small: their labels are for tokens, but every class needs a patch.
     """
-    regions = annotations.regions
-    areas, contested = _settle_overlaps(annotations, grid.extent)
+    regions = (*annotations.regions, *annotations.marks)
+    areas, contested = settle_overlaps(annotations, grid.extent)
     pieces, owners = shapely.get_parts(np.array(areas, dtype=object), return_index=True)
     sizes = shapely.area(pieces)
     found = [np.empty((0, 3), np.int64)]
@@ -39,6 +40,17 @@ def label_tiles(annotations: Annotations, grid: Grid, width: int, height: int) -
         if not len(corners):
             corners = _centre_patch(piece, grid.extent, width, height)
         found.append(np.column_stack([corners, np.full(len(corners), owners[index])]))
+    with_patches = {regions[owner].label for owner in np.concatenate(found)[:, 2]}
+    largest = {regions[owners[index]].label: index for index in np.argsort(sizes) if sizes[index]}
+    spots = {
+        owners[index]: pieces[index].point_on_surface() for label, index in largest.items() if label not in with_patches
+    }
+    spots |= {number: mark.geometry for number, mark in enumerate(annotations.marks, len(annotations.regions))}
+    for number, spot in spots.items():
+        corners = np.clip(
+            np.rint(_space_out(spot, grid.extent) - grid.extent / 2), 0, [width - grid.extent, height - grid.extent]
+        )
+        found.append(np.column_stack([corners.astype(np.int64), np.full(len(corners), number)]))
     x, y, owner = np.concatenate(found).T
     labels, ids = (np.array([getattr(region, name) for region in regions], object) for name in ("label", "id"))
     patches = pd.DataFrame({"x": x, "y": y, "label": labels[owner], "region": ids[owner]})
@@ -51,15 +63,18 @@ def label_tiles(annotations: Annotations, grid: Grid, width: int, height: int) -
         lost.update(map(tuple, _find_covered_tiles(area, grid).tolist()))
     lost.difference_update(zip(kept["x"], kept["y"], strict=True))
     notes = [f"left out patches where regions of different classes overlap: {len(lost):,}."] if lost else []
-    fruitful = set(owner.tolist())
-    barren = Counter(region.label for i, region in enumerate(regions) if i not in fruitful)
-    if barren:
-        by_class = ", ".join(f"{label} {count:,}" for label, count in barren.most_common(8))
-        notes.append(
-            f"regions that gave no patch: {barren.total():,} ({by_class}). Each must fill {MIN_CENTRED_SHARE:.0%} "
-            f"of a patch {grid.extent * grid.mpp:.0f} µm wide; draw them larger, or use a smaller --patch-size."
-        )
     return kept, notes
+
+
+def _space_out(mark: Geometry, extent: int) -> npt.NDArray[np.float64]:
+    """The (x, y) of points, and of places about a patch apart along lines."""
+    places = []
+    for part in shapely.get_parts(mark):
+        count = math.ceil(part.length / extent)
+        places.append(
+            shapely.line_interpolate_point(part, (np.arange(count) + 0.5) / count, normalized=True) if count else [part]
+        )
+    return np.asarray(shapely.get_coordinates(np.concatenate(places)))
 
 
 def _fits_a_patch(area: Geometry, extent: int) -> bool:
@@ -67,11 +82,12 @@ def _fits_a_patch(area: Geometry, extent: int) -> bool:
     return bool(max(right - left, bottom - top) <= _SLACK * extent)
 
 
-def _is_patch_box(region: Region, extent: int) -> bool:
+def is_patch_box(region: Region, extent: int) -> bool:
+    """Whether the region is a box of one patch, as `suggest` and the viewer draw."""
     return region.geometry.area * _SLACK**2 >= extent**2 and _fits_a_patch(region.geometry, extent)
 
 
-def _settle_overlaps(annotations: Annotations, extent: int) -> tuple[list[Geometry], list[Geometry]]:
+def settle_overlaps(annotations: Annotations, extent: int) -> tuple[list[Geometry], list[Geometry]]:
     """Each region's area without what other classes claim, and the areas that two classes claim equally.
 
     A region nested in another keeps its area. So does a box of one patch, which labels that very patch.
@@ -84,7 +100,7 @@ def _settle_overlaps(annotations: Annotations, extent: int) -> tuple[list[Geomet
     for index, near in enumerate(find_neighbours(annotations.path, areas, areas)):
         region = regions[index]
         rivals = [i for i in near if regions[i].label != region.label and not is_nested(region.geometry, areas[i])]
-        if not rivals or _is_patch_box(region, extent):
+        if not rivals or is_patch_box(region, extent):
             settled.append(region.geometry)
             continue
         settled.append(region.geometry.difference(shapely.union_all([areas[i] for i in rivals])))

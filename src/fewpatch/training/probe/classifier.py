@@ -1,5 +1,6 @@
 """The class-balanced logistic regression that `quick` fits on embeddings, and its calibration."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,8 +53,7 @@ def fit_classifier(
 
     The labels guessed for the embeddings of an unlabelled `pool` together count as much as the real ones.
     """
-    # NumPy, SciPy and torch each keep spinning threads. Taking turns on small matrices, they starve each other.
-    with _POOLS.limit(limits=1 if len(embeddings) <= ONE_THREAD_ROWS else None, user_api="blas"):
+    with _limit_threads(len(embeddings)):
         return _fit(embeddings, patches, settings, pool)
 
 
@@ -72,17 +72,31 @@ def _fit(embeddings: Embeddings, patches: PatchSet, settings: ProbeSettings, poo
             _apply_kernel(landmarks, landmarks) + JITTER * np.eye(len(landmarks), dtype=np.float32), lower=True
         )
         embeddings = solve_triangular(root, _apply_kernel(embeddings, landmarks).T, lower=True).T
-    weight = np.zeros((len(patches.classes), embeddings.shape[1]), np.float32)
-    bias = np.full(len(patches.classes), ABSENT, np.float32)
-    bias[present] = 0
-    if len(present) > 1:
-        regression = LogisticRegression(C=settings.c / len(patches) ** 0.5, max_iter=1000)
-        regression.fit(embeddings, targets, sample_weight=counts)
-        fitted = present[-len(regression.coef_) :]  # of two classes, only the second gets weights
-        weight[fitted], bias[fitted] = regression.coef_, regression.intercept_
+    weight, bias = fit_logistic(embeddings, targets, counts, settings.c / len(patches) ** 0.5, len(patches.classes))
     if landmarks is not None:
         weight = solve_triangular(root, weight.T, lower=True, trans="T").T
     return Classifier(weight, bias, landmarks=landmarks)
+
+
+def fit_logistic(
+    inputs: Embeddings, targets: Rows, weights: npt.NDArray[np.floating], c: float, classes: int
+) -> tuple[Embeddings, Embeddings]:
+    """A logistic regression's weights (classes, dimensions) and biases. A class with no target is never predicted."""
+    present = np.unique(targets)
+    weight, bias = np.zeros((classes, inputs.shape[1]), np.float32), np.full(classes, ABSENT, np.float32)
+    bias[present] = 0
+    if len(present) > 1:
+        with _limit_threads(len(inputs)):
+            regression = LogisticRegression(C=c, max_iter=1000).fit(inputs, targets, sample_weight=weights)
+        fitted = present[-len(regression.coef_) :]  # of two classes, only the second gets weights
+        weight[fitted], bias[fitted] = regression.coef_, regression.intercept_
+    return weight, bias
+
+
+def _limit_threads(rows: int) -> AbstractContextManager[object]:
+    """NumPy, SciPy and torch each keep spinning threads. Taking turns on small matrices, they starve each other."""
+    limit: AbstractContextManager[object] = _POOLS.limit(limits=1 if rows <= ONE_THREAD_ROWS else None, user_api="blas")
+    return limit
 
 
 def _apply_kernel(embeddings: Embeddings, landmarks: Embeddings) -> Embeddings:

@@ -8,8 +8,7 @@ import torch
 from scipy.special import softmax
 
 from fewpatch.evaluation.estimate import Estimate, InnerFolds, estimate_accuracy
-from fewpatch.inference.features import Features
-from fewpatch.inference.projection import Embeddings, Projection, collect_features, sample_rows
+from fewpatch.inference.projection import Embeddings, FeatureSet, Projection, collect_features, sample_rows
 from fewpatch.model.head import Head, HeadInfo
 from fewpatch.model.leakage_record import IDS_UNCHECKED, LeakageRecord
 from fewpatch.patches.patchset import PatchSet, Rows
@@ -33,10 +32,10 @@ class Assessment:
 
 @dataclass(frozen=True, eq=False)
 class Probe:
-    """A fitted head, the `features` of its labelled patches, and its `assessment` if there were folds."""
+    """A fitted head, the `known` features of its patches and then its pool, and any `assessment`."""
 
     head: Head
-    features: Features
+    known: FeatureSet
     assessment: Assessment | None
 
 
@@ -76,7 +75,7 @@ def fit_probe(
     embeddings = projection(known.features)
     classifier = fit_classifier(embeddings[:count], patches, settings, embeddings[count:])
     head = build_head(projection, classifier, assessment.temperature if assessment else 1)
-    return Probe(head, known.features[:count], assessment)
+    return Probe(head, known, assessment)
 
 
 def cross_validate(

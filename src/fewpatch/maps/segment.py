@@ -1,0 +1,146 @@
+"""From a slide to its map: choose the tiles, run the model, and join the tiles' tokens with no seams."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from scipy.special import softmax
+
+from fewpatch.inference.classify import Predictions, classify
+from fewpatch.inference.model_data import require_mpp
+from fewpatch.maps.heatmap import Heatmap
+from fewpatch.maps.scan_files import ScanSettings
+from fewpatch.maps.tissue_map import FULL, TissueMap, split_blocks
+from fewpatch.model.model import Model
+from fewpatch.model.token_head import mix_with_neighbours, smooth_known
+from fewpatch.patches.patchset import Mask
+from fewpatch.patches.sources.slides import lay_grid, tiles_at
+from fewpatch.slides.slide import Slide
+from fewpatch.slides.tiling import Ints, reading_order, to_level0_px
+from fewpatch.slides.tissue import NoTissue, find_tissue
+from fewpatch.slides.tokens import TokenGrid, Window
+
+TILE_MODEL_SIDE = 10  # a model with no token head fills a grid of this many squares to a tile, to be clipped to tissue
+BLOCK_TOKENS = 512  # the map is made a block at a time, so that memory does not grow with the slide
+PULL_SIGMA = 0.3  # of a tile: over about this far, a tile's pull towards the main head fades into its neighbour's
+_EXTRA_WEIGHT = 1e-3  # an extra tile only fills what no regular one covers
+
+
+@dataclass(frozen=True, eq=False)
+class Segmentation:
+    """The `map`, the regular `tiles` behind it, how many of those were `unreadable`, and the precision used."""
+
+    map: TissueMap
+    tiles: Heatmap
+    unreadable: int
+    runtime: str
+
+
+def lay_tokens(slide: Slide, model: Model) -> TokenGrid:
+    """The grid of the model's map on this slide."""
+    extent = to_level0_px(slide, model.size_px, require_mpp(model))
+    side = model.encoder.token_side if model.token_head else TILE_MODEL_SIDE
+    return TokenGrid(extent / min(side, extent), slide.width, slide.height, slide.mpp)
+
+
+def segment_slide(
+    model: Model, slide: Slide, settings: ScanSettings, device: str | torch.device, wanted: Mask | None = None
+) -> Segmentation:
+    """Map the slide's tissue or, with a mask over the grid of `lay_tokens`, only the tissue in that."""
+    grid, tokens = lay_grid(slide, model.size_px, settings.mpp, settings.stride_px), lay_tokens(slide, model)
+    tissue, side = find_tissue(slide, settings.tissue), round(grid.extent / tokens.step)
+    regular, on_tissue = tissue.tiles(grid), tissue.cover(tokens)
+    del tissue
+    x, y = grid.positions(*np.nonzero(regular))
+    if wanted is not None:
+        on_tissue &= wanted
+        corners = zip(*_find_corners(tokens, x, y), strict=True)
+        touching = [wanted[row : row + side, column : column + side].any() for row, column in corners]
+        x, y = x[touching], y[touching]
+    extra_x, extra_y = _place_extra_tiles(tokens, side, on_tissue, x, y)
+    is_extra = np.arange(len(x) + len(extra_x)) >= len(x)
+    x, y = np.concatenate([x, extra_x]), np.concatenate([y, extra_y])
+    if not len(x) or not on_tissue.any():
+        raise NoTissue(slide.path)
+    order = reading_order(slide, x, y, grid.extent / model.size_px)
+    x, y, is_extra = x[order], y[order], is_extra[order]
+    found = classify(model, tiles_at(slide, x, y, model.size_px, settings.mpp), device, settings.precision, tokens=True)
+    levels = np.zeros((len(model.classes) + 1, *tokens.shape), np.uint8)
+    joiner = _Joiner(
+        found,
+        *_find_corners(tokens, x, y),
+        is_extra,
+        side,
+        float(model.token_head.tile_pull) if model.token_head else 0,
+    )
+    for window in split_blocks(tokens.shape, BLOCK_TOKENS):
+        if on_tissue[window].any():
+            levels[:, window[0], window[1]] = joiner.join(window) * on_tissue[window]
+    kept = np.lexsort((x, y))
+    kept = kept[found.valid[kept] & ~is_extra[kept]]
+    rows, columns = grid.tile_indices(x[kept], y[kept])
+    tiles = Heatmap(grid, model.classes, rows, columns, found.probabilities[kept], found.unfamiliar[kept])
+    return Segmentation(TissueMap(tokens, model.classes, levels), tiles, int((~found.valid).sum()), found.runtime)
+
+
+def _find_corners(tokens: TokenGrid, x: Ints, y: Ints) -> tuple[Ints, Ints]:
+    """The row and column of the token nearest to each tile's corner."""
+    return np.rint(y / tokens.step).astype(np.int64), np.rint(x / tokens.step).astype(np.int64)
+
+
+def _place_extra_tiles(tokens: TokenGrid, side: int, on_tissue: Mask, x: Ints, y: Ints) -> tuple[Ints, Ints]:
+    """Tiles for the tissue that those at `x` and `y` leave: specks, and the strips at the slide's edges."""
+    left = on_tissue.copy()
+    for row, column in zip(*_find_corners(tokens, x, y), strict=True):
+        left[row : row + side, column : column + side] = False
+    corners = np.unique(np.argwhere(left) // side, axis=0) * side
+    rows, columns = np.unique(np.minimum(corners, np.subtract(tokens.shape, side)), axis=0).T
+    return np.rint(columns * tokens.step).astype(np.int64), np.rint(rows * tokens.step).astype(np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class _Joiner:
+    """Tiles of `side` by `side` tokens, with their corners at `rows` and `columns` of the map."""
+
+    found: Predictions
+    rows: Ints
+    columns: Ints
+    is_extra: Mask
+    side: int
+    pull: float
+
+    def join(self, window: Window) -> npt.NDArray[np.uint8]:
+        """The levels of one block of the map, (classes + 1, rows, columns). They are 0 where no tile could be read."""
+        classes, margin = self.found.probabilities.shape[1], self.side + 3  # wider than any smoothing reaches
+        values, known = self._average_tiles(window, margin)
+        logits = values[..., :classes]
+        if self.found.tokens is not None:
+            logits = mix_with_neighbours(logits, known)
+        if self.pull:
+            logits = logits + self.pull * smooth_known(values[..., classes:-1], known, PULL_SIGMA * self.side)
+        inner = np.s_[margin:-margin, margin:-margin]
+        channels = np.concatenate([softmax(logits[inner], axis=2), values[inner][..., -1:] > 0.5], axis=2)
+        return np.asarray(np.rint(FULL * channels) * known[inner][..., None], np.uint8).transpose(2, 0, 1)
+
+    def _average_tiles(self, window: Window, margin: int) -> tuple[npt.NDArray[np.float32], Mask]:
+        """Each token's logits, its tile's pull and its tile's flag, in a block and its margin; and which have any."""
+        side, classes = self.side, self.found.probabilities.shape[1]
+        border = margin + side  # so that every tile which reaches the margin fits whole
+        rows, columns = self.rows - window[0].start + border, self.columns - window[1].start + border
+        height, width = (part.stop - part.start + 2 * border for part in window)
+        near = (rows >= 0) & (rows <= height - side) & (columns >= 0) & (columns <= width - side) & self.found.valid
+        tiles = np.flatnonzero(near)
+        own = np.log(self.found.probabilities[tiles].clip(1e-12))[:, None, None]
+        stack = np.ones((len(tiles), side, side, 2 * classes + 2), np.float32)
+        stack[..., :classes] = own if self.found.tokens is None else self.found.tokens[tiles]
+        stack[..., classes:-2] = own - stack[..., :classes].mean((1, 2), keepdims=True)
+        stack[..., -2] = (self.found.ood[tiles] > 1)[:, None, None]
+        ramp = np.minimum(np.arange(side) + 1, side - np.arange(side))  # where tiles overlap, their middles count most
+        stack *= np.outer(ramp, ramp)[..., None].astype(np.float32)
+        stack[self.is_extra[tiles]] *= _EXTRA_WEIGHT
+        sums = np.zeros((height, width, stack.shape[-1]), np.float32)
+        for row, column, tile in zip(rows[tiles], columns[tiles], stack, strict=True):
+            sums[row : row + side, column : column + side] += tile
+        sums = sums[side:-side, side:-side]
+        return sums[..., :-1] / sums[..., -1:].clip(min=1e-12), sums[..., -1] > 0
