@@ -11,7 +11,6 @@ from PIL import Image
 
 from fewpatch.commands.inspect import ClassCount, inspect
 from fewpatch.errors import InputError
-from fewpatch.slides.colours import class_colours
 
 
 def test_a_sheet_is_counted_and_nothing_is_written(tmp_path):
@@ -61,7 +60,7 @@ def test_slides_get_masks_with_their_annotations_in_place(tmp_path):
     assert (blank.patches, drawn.patches, drawn.labelled) == (0, 11, 6)
     assert plain.mpp_source == "--mpp" != drawn.mpp_source
     assert drawn.tissue_mm2 == pytest.approx(11 * (made.CELL * 0.5e-3) ** 2, rel=0.25)
-    rows, columns = np.nonzero((np.asarray(Image.open(out / drawn.mask)) == class_colours(1)[0]).all(-1))
+    rows, columns = np.nonzero((np.asarray(Image.open(out / drawn.mask)) == (200, 0, 0)).all(-1))
     assert np.allclose([columns.min(), rows.min(), columns.max(), rows.max()], np.multiply([3, 1, 6, 3], 64), atol=2)
     assert len(list((out / "masks").iterdir())) == 3
     inspect(data / "drawn.tif", out, patch_size=made.CELL)

@@ -16,9 +16,10 @@ from fewpatch.commands.predict import predict
 from fewpatch.errors import InputError
 from fewpatch.executors import Executor
 from fewpatch.maps.cohort import list_cohort
-from fewpatch.maps.picture import round_length
+from fewpatch.maps.picture import OPACITY, round_length
 from fewpatch.maps.scan_files import read_scan
 from fewpatch.model.model import load_model
+from fewpatch.patches.options import DataOptions
 from fewpatch.patches.problems import Problems
 from fewpatch.reports.fonts import choose_font
 from fewpatch.slides.annotations.regions import read_annotations
@@ -78,20 +79,18 @@ def test_a_slide_gives_every_file(model, slide, out):
 
     with tifffile.TiffFile(out / "one" / "probabilities.ome.tif") as tiff:
         pixels = ElementTree.fromstring(tiff.ome_metadata).find(".//{*}Pixels")
-        assert float(pixels.get("PhysicalSizeX")) == 16
-        assert [level.shape for level in tiff.series[0].levels] == [(3, 10, 14), (3, 5, 7)]
+        assert float(pixels.get("PhysicalSizeX")) == 8
+        assert [level.shape for level in tiff.series[0].levels] == [(3, 20, 28), (3, 10, 14)]
         planes = tiff.asarray()
-    np.testing.assert_allclose(
-        planes[1, tiles["miny"] // 32, tiles["minx"] // 32] / 255, tiles["prob_tumour"], atol=0.002
-    )
-    assert planes.any(0).sum() == len(tiles)
+    assert np.array_equal(planes[1, tiles["miny"] // 16, tiles["minx"] // 16] > 127, tiles["label"] == "tumour")
+    assert planes.any(0).sum() == 4 * len(tiles)
 
     with Image.open(out / "one" / "heatmap.png") as page:
         stroma, tumour, glass = (
             page.getpixel((x * 1200 // 448, y * 1200 // 448)) for x, y in [(350, 96), (96, 220), (220, 220)]
         )
-    assert stroma[0] > stroma[2] + 80  # the first class is vermilion, the second blue
-    assert tumour[2] > tumour[0] + 80
+    for seen, letter, colour in zip((stroma, tumour), "ba", load_model(model).colours, strict=True):
+        assert np.allclose(seen, np.average([made.COLOURS[letter], colour], 0, [1 - OPACITY, OPACITY]), atol=15)
     assert glass == made.GLASS
 
 
@@ -134,7 +133,7 @@ def test_a_sparse_tiff_is_not_shifted_and_a_scan_that_was_is_made_again(model, s
     predict(model, slide, out)
     assert regions(out / "one")["tumour"].equals(drawn("a")) and read_scan(out / "one").origin == (0, 0)
     record = json.loads((out / "one" / "scan.json").read_bytes())
-    del record["qupath_origin"]
+    del record["qupath_origin"], record["map"]  # as 0.1.0 wrote it
     (out / "one" / "scan.json").write_text(json.dumps(record), encoding="utf-8")
     assert predict(model, slide, out).scanned == 1
 
@@ -149,15 +148,17 @@ def test_predictions_are_never_read_back_as_labels(model, slide, out, name):
 
 def test_results_are_never_taken_for_slides(model, slide):
     predict(model, slide.parent, slide.parent)
-    assert list_cohort(slide.parent, None, Problems(""))["source"].tolist() == [str(slide)]
+    assert list_cohort(slide.parent, DataOptions().at(32, 0.5), Problems(""))[0]["source"].tolist() == [str(slide)]
 
 
-def test_unfamiliar_tissue_is_flagged_and_not_called(wary_model, slide, out):
+def test_unfamiliar_tissue_is_flagged_and_still_measured(wary_model, slide, out):
     pixels = made.picture()
     pixels[64:192, 192:384] = np.random.default_rng(0).integers((150, 0, 150), (256, 120, 256), (128, 192, 3))
     result = predict(wary_model, made.write_slide(slide, pixels), out)
     assert regions(out / "one")["Unfamiliar*"].contains(drawn("b"))
-    assert result.table[["area_mm2_stroma", "unlike_training"]].iloc[0].tolist() == [0, 1]
+    row = result.table.iloc[0]
+    assert row["area_mm2_stroma"] + row["area_mm2_tumour"] == pytest.approx(44 * TILE_MM2)
+    assert row["unfamiliar_mm2"] >= 24 * TILE_MM2 - 1e-6 and row["unlike_training"] == 1
     assert "Unlike the training tissue" in result.summary()
 
 
@@ -266,8 +267,8 @@ def test_refusals(model, slide, out):
 
 def test_a_newer_scan_is_refused(model, slide, out):
     predict(model, slide, out)
-    (out / "one" / "scan.json").write_text('{"version": 2}', encoding="utf-8")
-    with pytest.raises(InputError, match="format 2 is newer"):
+    (out / "one" / "scan.json").write_text('{"version": 3}', encoding="utf-8")
+    with pytest.raises(InputError, match="format 3 is newer"):
         predict(model, slide, out)
 
 

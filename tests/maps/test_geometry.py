@@ -1,4 +1,4 @@
-"""Outlines, cells and lesions on known shapes."""
+"""Outlines, tiles and lesions on known shapes."""
 
 import json
 import math
@@ -13,13 +13,16 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from fewpatch.maps.heatmap import Heatmap, read_tiles
 from fewpatch.maps.outlines import outlines
 from fewpatch.maps.overlays import region_features, tile_features
+from fewpatch.maps.tissue_map import FULL, TissueMap
 from fewpatch.maps.verdict.lesions import find_lesions
 from fewpatch.slides.tiling import Grid
 from fewpatch.storage.files import write_csv
 
+COLOURS = (0, 0, 200), (200, 0, 0)
+
 
 def heatmap(*lines, stride=200, extent=200, mpp=0.5):
-    """Cells of 0.1 mm. A digit is the tumour's probability in tenths, "?" an unfamiliar 0.8, and a space glass."""
+    """Tiles of 0.1 mm. A digit is the tumour's probability in tenths, "?" an unfamiliar 0.8, and a space glass."""
     letters = np.array([list(line) for line in lines])
     rows, columns = np.nonzero(letters != " ")
     tumour = np.array([int(letter.replace("?", "8")) / 10 for letter in letters[rows, columns]])
@@ -28,10 +31,15 @@ def heatmap(*lines, stride=200, extent=200, mpp=0.5):
     return Heatmap(grid, ("normal", "tumour"), rows, columns, probabilities, letters[rows, columns] == "?")
 
 
+def lesions_of(tiles):
+    layers = tiles.probabilities[:, 1], np.ones(len(tiles), bool), tiles.unfamiliar
+    return find_lesions(tiles.squares, *map(tiles.layer, layers), threshold=0.5)
+
+
 @given(
     arrays(np.int32, array_shapes(min_dims=2, max_dims=2, max_side=9), elements=st.integers(-1, 2), fill=st.nothing())
 )
-def test_outlines_equal_the_union_of_cells(groups):
+def test_outlines_equal_the_union_of_squares(groups):
     shapes = outlines(groups)
     assert len(shapes) == groups.max() + 1
     for group, shape in enumerate(shapes):
@@ -40,27 +48,30 @@ def test_outlines_equal_the_union_of_cells(groups):
         assert shape.symmetric_difference(naive).area == 0
 
 
-def test_regions_keep_holes_and_set_unfamiliar_cells_apart():
-    features = [json.loads(text) for text in region_features(heatmap("9999 ", "91?9 ", "9999 "), (100, 40))]
+def test_regions_keep_holes_and_outline_unfamiliar_tissue_over_its_class():
+    tiles = heatmap("9999 ", "91?9 ", "9999 ")
+    levels = np.rint([FULL * tiles.layer(values) for values in (*tiles.probabilities.T, tiles.unfamiliar)])
+    tissue_map = TissueMap(tiles.squares, tiles.classes, levels.astype(np.uint8))
+    features = [json.loads(text) for text in region_features(tissue_map, COLOURS, (100, 40))]
     shapes = {
         f["properties"]["classification"]["name"].removesuffix(": predicted"): shapely.geometry.shape(f["geometry"])
         for f in features
     }
-    assert shapes["tumour"].equals(shapely.box(-100, -40, 700, 560) - shapely.box(100, 160, 500, 360))
+    assert shapes["tumour"].equals(shapely.box(-100, -40, 700, 560) - shapely.box(100, 160, 300, 360))
     assert shapes["normal"].equals(shapely.box(100, 160, 300, 360))
     assert shapes["Unfamiliar*"].equals(shapely.box(300, 160, 500, 360))
-    assert [f["properties"]["measurements"]["area_mm2"] for f in features] == [0.01, 0.1, 0.01]
+    assert [f["properties"]["measurements"]["area_mm2"] for f in features] == [0.01, 0.11, 0.01]
 
 
 def test_overlapping_tiles_count_only_their_centres():
     overlapping = heatmap("9?", stride=100, extent=400)
-    features = [json.loads(text) for text in tile_features(overlapping, (0, 0))]
+    features = [json.loads(text) for text in tile_features(overlapping, COLOURS, (0, 0))]
     assert [shapely.geometry.shape(f["geometry"]).bounds for f in features] == [
         (150, 150, 250, 250),
         (250, 150, 350, 250),
     ]
     assert [f["properties"]["measurements"]["unfamiliar"] for f in features] == [0, 1]
-    assert overlapping.areas_mm2() == pytest.approx([0, 0.0025, 0.0025])
+    assert overlapping.squares.measure_mm2(overlapping.layer(overlapping.unfamiliar)) == pytest.approx(0.0025)
 
 
 def test_a_heatmap_survives_its_table(tmp_path):
@@ -72,9 +83,7 @@ def test_a_heatmap_survives_its_table(tmp_path):
 
 
 def test_known_shapes():
-    lesions = find_lesions(
-        heatmap("999900777", "999900707", "999900777", "000000000", "?0600 040", "060000000"), "tumour", 0.5
-    )
+    lesions = lesions_of(heatmap("999900777", "999900707", "999900777", "000000000", "?0600 040", "060000000"))
     block, ring, corners = lesions.table.to_dict("records")
     assert block == pytest.approx(
         {
@@ -109,16 +118,16 @@ def test_a_slanted_lesion_has_the_eccentricity_of_its_pixels():
 
     lines = "9900", "0990", "0099"
     fine = np.kron(np.array([list(line) for line in lines]) == "9", np.ones((50, 50), int))
-    found = find_lesions(heatmap(*lines), "tumour", 0.5).features["largest_eccentricity"]
+    found = lesions_of(heatmap(*lines)).features["largest_eccentricity"]
     assert found == pytest.approx(regionprops(fine)[0].eccentricity, abs=1e-3)
 
 
 def test_sizes_are_physical():
     coarse, fine = heatmap("990", "090"), heatmap("990", "090", stride=400, extent=400, mpp=0.25)
-    assert find_lesions(coarse, "tumour", 0.5).features == pytest.approx(find_lesions(fine, "tumour", 0.5).features)
+    assert lesions_of(coarse).features == pytest.approx(lesions_of(fine).features)
 
 
 def test_no_lesion():
-    lesions = find_lesions(heatmap("04", "0 "), "tumour", 0.5)
+    lesions = lesions_of(heatmap("04", "0 "))
     assert lesions.table.empty
     assert {name for name, value in lesions.features.items() if value} == {"max_probability", "mean_probability"}

@@ -44,8 +44,8 @@ def everything(patches):
 
 
 def find_slides(data):
-    cohort = list_cohort(data, None, Problems("", skip_bad=True))
-    return [] if cohort is None else list(map(Path, cohort["source"]))
+    cohort, _ = list_cohort(data, DataOptions(), Problems("", skip_bad=True))
+    return list(map(Path, cohort.get("source", ())))
 
 
 def for_model(patches, mpp):

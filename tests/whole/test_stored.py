@@ -67,7 +67,8 @@ def fields(path):
 
 @pytest.mark.parametrize("name", TABLES)
 def test_a_table_keeps_its_columns_and_each_is_documented(fresh, name):
-    assert fields(fresh / name) == fields(STORED / "results-v1" / name)
+    stored = fields(STORED / "results-v1" / name)
+    assert fields(fresh / name)[: len(stored)] == stored
     page = (DOCS / TABLES[name]).read_text(encoding="utf-8")
     general = [field.replace("tumour", "<class>").replace("stroma", "<class>") for field in fields(fresh / name)]
     assert [field for field in general if field not in page and field not in ("prob_clear", "prob_lesion")] == []
@@ -78,7 +79,9 @@ def test_a_stored_heatmap_opens_whole(old):
     scan = scan_files.read_finished(folder)
     heatmap = scan_files.read_heatmap(folder, scan)
     assert (scan.version, len(heatmap), heatmap.classes) == (1, scan.tiles, ("stroma", "tumour"))
-    assert heatmap.areas_mm2() == pytest.approx(scan.areas_mm2)
+    calls = np.where(heatmap.unfamiliar, 2, heatmap.probabilities.argmax(1))
+    assert np.bincount(calls, minlength=3) * scan.method.tile_mm2 == pytest.approx(scan.areas_mm2)
+    assert scan.tissue_mm2 == pytest.approx(scan.tiles * scan.method.tile_mm2)
     assert len(json.loads((folder / scan_files.TILE_SHAPES).read_bytes())["features"]) == scan.tiles
     assert tifffile.imread(folder / scan_files.PROBABILITY_MAP).shape[0] == 3
 

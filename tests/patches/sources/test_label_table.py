@@ -65,9 +65,9 @@ def test_every_spelling_of_one_square(table, headings, cells):
 @pytest.mark.parametrize(
     ("headings", "cells", "corner", "region"),
     [
-        ("center_x,center_y", "224,96", [208, 80], "point"),
-        ("Centroid X px,Centroid Y px,extent", "224,96,NA", [208, 80], "point"),
-        ("Centroid X µm,Centroid Y µm", "112.125,48.125", [208, 80], "point"),
+        ("center_x,center_y", "224,96", [208, 80], "point 0"),
+        ("Centroid X px,Centroid Y px,extent", "224,96,NA", [208, 80], "point 0"),
+        ("Centroid X µm,Centroid Y µm", "112.125,48.125", [208, 80], "point 0"),
         ("x,y", "224,96", [224, 96], ""),
     ],
 )

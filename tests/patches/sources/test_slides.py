@@ -194,7 +194,8 @@ def test_a_table_names_positions(tmp_path):
 def test_real_slides(shared):
     folder = shared / "slides"
     assert 100 < len(load(folder / "CMU-1-Small-Region.svs", tiles="all")) < 140
-    assert "no patch: 5" in cut(folder / "monusac_A9K0_3.svs").problems[0].message
+    nuclei = cut(folder / "monusac_A9K0_3.svs")  # outlines far smaller than a patch
+    assert len(nuclei.drawn[0].shapes) == 5 and len(nuclei) == len(nuclei.classes) > 0
     for name, cause in ("dicom/camelyon-overview.dcm", "too coarse"), ("tcga-cr-7395-01a-01-ts1.svs", "--mpp"):
         with pytest.raises(InputError, match=cause):
             cut(folder / name)

@@ -209,12 +209,11 @@ def test_a_nested_region_wins_and_conflicts_are_counted(tmp_path, order):
     assert "overlap: 3." in notes
 
 
-def test_a_small_region_gives_a_centred_patch_and_a_tiny_one_a_count(tmp_path):
-    found, notes = labelled(
-        tmp_path, feature("a", box(110, 110, 150, 150, 1)), feature("b", box(300, 300, 310, 310, 1))
-    )
-    assert found == {(98, 98): "a"}
-    assert "no patch: 1 (b 1)" in notes
+def test_a_small_region_gives_a_centred_patch_and_a_tiny_one_only_if_its_class_has_none(tmp_path):
+    small, tiny, tinier = box(110, 110, 150, 150, 1), box(300, 300, 310, 310, 1), box(400, 100, 404, 104, 1)
+    found, _ = labelled(tmp_path, feature("a", small), feature("b", tinier), feature("b", tiny))
+    assert found == {(98, 98): "a", (273, 273): "b"}
+    assert labelled(tmp_path, feature("a", small), feature("a", tiny))[0] == {(98, 98): "a"}
 
 
 @given(st.lists(st.tuples(st.integers(0, 576), st.integers(0, 384)), min_size=1, max_size=8, unique=True))
