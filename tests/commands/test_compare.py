@@ -6,6 +6,7 @@ import shutil
 import threading
 from dataclasses import replace
 
+import made_slides
 import numpy as np
 import pandas as pd
 import pytest
@@ -318,3 +319,17 @@ def test_a_shared_encoder_embeds_each_patch_once(files, tmp_path, monkeypatch):
     done = run(files, tmp_path / "out", FROZEN | {"init": encoder}, budgets=[1, 2, "all"])
     assert counts == [24]
     assert "The data that trained model.safetensors shares the slide" in done.summary()
+
+
+@pytest.mark.parametrize("protocol", ["grouped", "stratified"])
+def test_the_cap_on_a_slide_thins_training_and_never_the_test_folds(tmp_path, protocol):
+    for seed in range(2):
+        made_slides.annotated_slide(tmp_path / "slides" / f"{seed}.tif", ("aaaa", "aaaa", "bb.."), seed=seed)
+    (tmp_path / "plan.toml").write_text('data = "slides"' + PLAN, encoding="utf-8")
+    whole, capped = (
+        study(tmp_path, protocol=protocol, **{"changes.patch_size": 32, "slides.max_per_class": most})
+        for most in (1000, 3)
+    )
+    for full, thin in zip(whole.runs, capped.runs, strict=True):
+        assert thin.test.key == full.test.key
+        assert thin.train.patches.table.value_counts(["slide", "label"]).max() <= 3 < len(full.train.rows) / 4

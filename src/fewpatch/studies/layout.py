@@ -1,18 +1,21 @@
 """A plan laid out as runs on its data. All that can be checked before long work is checked here."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fewpatch import __version__
 from fewpatch.errors import InputError
 from fewpatch.model.model import load_model
 from fewpatch.patches.field_of_view import FieldOfView
+from fewpatch.patches.loading import open_data
 from fewpatch.patches.options import DataOptions, SlideOptions
-from fewpatch.patches.patchset import PatchSet, Rows
+from fewpatch.patches.patchset import Mask, PatchSet, Rows
 from fewpatch.retrieval.active_learning import MAX_PICKS
 from fewpatch.settings import merge_settings
 from fewpatch.storage.files import digest
@@ -94,7 +97,7 @@ def lay_out(plan: Plan, folder: Path) -> Study:
         _check_same_rows(first, setup)
     data, test = first.data.patches, first.test.patches if first.test else None
     protocol = protocols.choose_protocol(plan, data)
-    splits = protocols.make_splits(plan, protocol, data, test)
+    splits = protocols.make_splits(plan, protocol, data, test, _find_trainable(plan, first.data))
     budgets = protocols.choose_budgets(plan, data, splits)
     count = len(budgets) * len(splits) * len(names)
     if count > MAX_RUNS:
@@ -187,7 +190,7 @@ def _plan_pretraining(plan: Plan, method: Method, folder: Path, open_once: _Open
 def _open_data(plan: Plan, recipe: Recipe, open_once: _Opener) -> _Sides:
     """The training, validation and test data, cut as the recipe asks."""
     options = DataOptions(plan.mpp, FieldOfView(recipe.patch_size, recipe.mpp), plan.patients, plan.slides)
-    data = open_once(plan.data, options)
+    data = open_once(plan.data, options if plan.test else options.for_testing())  # folds of it are tested on
     remedy = "Give a folder for each class, a table with a `label` column, or annotated slides."
     if len(data.patches.classes) < 2:
         raise InputError(f"{plan.data}: a comparison needs labels of at least two classes. {remedy}")
@@ -200,6 +203,16 @@ def _open_data(plan: Plan, recipe: Recipe, open_once: _Opener) -> _Sides:
         return other
 
     return data, open_alike(plan.validation) if plan.validation else None, open_alike(plan.test) if plan.test else None
+
+
+def _find_trainable(plan: Plan, data: SharedData) -> Mask:
+    """The rows that `train` would take, under its cap on each class of each slide."""
+    table, most = data.patches.table, plan.slides.max_per_class
+    counts = table[table["slide_key"] != ""].value_counts(["slide_key", "label"])
+    if plan.test or most is None or not (counts > most).any():
+        return np.ones(len(table), bool)
+    capped = open_data(data.path, replace(data.options, slides=plan.slides, quiet=True))
+    return np.asarray(table["key"].isin(capped.table["key"]))
 
 
 def _check_same_rows(first: _Setup, second: _Setup) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fewpatch.patches.patchset import UNLABELLED, PatchSet, Rows
+from fewpatch.patches.patchset import UNLABELLED, Mask, PatchSet, Rows
 from fewpatch.patches.splits import draw_labels, group_folds, leave_one_slide_out, stratified_folds
 from fewpatch.storage.files import digest
 from fewpatch.studies.plan import Budget, Plan, Protocol
@@ -45,8 +45,8 @@ def choose_protocol(plan: Plan, data: PatchSet) -> Protocol:
     return "grouped" if groups is not None and groups.max() > 0 else "stratified"
 
 
-def make_splits(plan: Plan, protocol: Protocol, data: PatchSet, test: PatchSet | None) -> list[Split]:
-    """A split for each seed and fold."""
+def make_splits(plan: Plan, protocol: Protocol, data: PatchSet, test: PatchSet | None, trainable: Mask) -> list[Split]:
+    """A split for each seed and fold. A fold trains on its `trainable` rows alone, and is tested on all."""
     if test is not None:
         train, tested = find_labelled(data), draw_rows(find_labelled(test), plan.max_test, 0)
         return [Split(seed, 0, train, tested, 0) for seed in plan.seeds]
@@ -58,7 +58,7 @@ def make_splits(plan: Plan, protocol: Protocol, data: PatchSet, test: PatchSet |
             folds = (group_folds if protocol == "grouped" else stratified_folds)(data, plan.folds, seed)
         ratio = sum(len(tested) for _, tested in folds) / sum(len(train) for train, _ in folds)
         for fold, (train, tested) in enumerate(folds[: plan.first_folds]):
-            split = Split(seed, fold, train, tested, ratio)
+            split = Split(seed, fold, train[trainable[train]], tested, ratio)
             splits.append(replace(split, test=draw_rows(tested, plan.max_test, split.run_seed)))
     return splits
 
