@@ -54,3 +54,11 @@ def test_a_files_digest_is_that_of_its_bytes(tmp_path_factory, data):
     path = tmp_path_factory.mktemp("digest") / "file"
     path.write_bytes(data)
     assert digest_file(path) == digest(data)
+
+
+def test_a_table_whose_digest_is_not_known_is_kept_aside(tmp_path):
+    for text in "1", "2":
+        with outputs.output_table(tmp_path / "hits.csv", "test") as staging:
+            write_text(staging / "hits.csv", text)
+        (tmp_path / outputs.DIGESTS_RECORD).unlink()
+    assert shown(tmp_path) == {"hits.csv": "2", "hits-kept-1.csv": "1"}

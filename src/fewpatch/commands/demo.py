@@ -13,7 +13,7 @@ from fewpatch.commands.verdict import verdict_predict, verdict_train
 from fewpatch.console import log
 from fewpatch.slides.generated import LESION, write_generated_slide
 from fewpatch.storage.files import PathLike, write_csv
-from fewpatch.storage.outputs import output_folder
+from fewpatch.storage.outputs import output_folder, replacing
 
 NOTICE = (
     "These slides are generated, not real tissue. They show that fewpatch runs, and say nothing about its accuracy."
@@ -88,10 +88,12 @@ def _generate(folder: Path, seed: int) -> None:
     """Every training slide has a lesion, and every second other one."""
     slides = [(part, number) for part, count in SLIDES.items() for number in range(1, count + 1)]
     calls = []
-    for index, (part, number) in enumerate(slides):
-        name, with_lesion = f"generated-{part}-{number:02}", part == "training" or number % 2 == 1
-        path = folder / "slides" / part / f"{name}.tif"
-        write_generated_slide(path, seed * len(slides) + index, with_lesion, annotated=part != "cohort")
-        if part == "cohort":
-            calls.append({"slide": name, "label": LESION if with_lesion else "normal"})
-    write_csv(folder / "cohort.csv", pd.DataFrame(calls))
+    with replacing(folder, ["slides", "cohort.csv"]) as staging:
+        for index, (part, number) in enumerate(slides):
+            name, with_lesion = f"generated-{part}-{number:02}", part == "training" or number % 2 == 1
+            path = Path("slides", part, f"{name}.tif")
+            write_generated_slide(staging / path, seed * len(slides) + index, with_lesion, annotated=part != "cohort")
+            (folder / path).unlink(missing_ok=True)  # kept aside, it would be one more slide of the data
+            if part == "cohort":
+                calls.append({"slide": name, "label": LESION if with_lesion else "normal"})
+        write_csv(staging / "cohort.csv", pd.DataFrame(calls))

@@ -109,11 +109,14 @@ def was_changed(path: Path) -> bool:
 
 @contextmanager
 def output_table(path: Path, command: str, companions: Sequence[str] = ()) -> Iterator[Path]:
-    """`replacing` for a CSV file that the user named, and is meant to type in. If they have, it is refused."""
+    """`replacing` for a CSV file that the user named, and is meant to type in. If they have, it is refused.
+
+    One of which there is no digest, such as 0.1.0 wrote, may or may not have been changed. It is kept aside.
+    """
     if path.suffix.lower() != ".csv":
         raise InputError(f"{path}: the table is a CSV file. Give -o a name that ends in .csv.")
     with output_folder(path.parent, command, [path.name, *companions]) as folder:
-        if was_changed(path):
+        if path.name in read_record(folder / DIGESTS_RECORD) and was_changed(path):
             raise InputError(f"{path} already holds labels or other changes. Move it, or choose another -o.")
         with replacing(folder, [*companions, path.name]) as staging:
             yield staging
