@@ -86,7 +86,7 @@ def leave_one_slide_out(patches: PatchSet) -> list[Fold]:
 def _find_labelled(patches: PatchSet) -> Rows:
     rows = np.flatnonzero(patches.targets != UNLABELLED)
     if not len(rows):
-        raise InputError(f"{patches.name}: nothing is labelled. Give class folders, a label sheet or annotated slides.")
+        raise InputError(f"{patches.name}: nothing is labelled. Give class folders, a label table or annotated slides.")
     return rows
 
 
@@ -100,7 +100,7 @@ def _number_groups(patches: PatchSet, column: str) -> Rows:
     if (names == "").any():
         raise InputError(
             f"{patches.name}: folds by {column} need a {column} for every labelled patch. "
-            f"Give a label sheet with a {column} column, or use stratified folds."
+            f"Give a label table with a {column} column, or use stratified folds."
         )
     if names.nunique() < 2:
         raise InputError(f"{patches.name}: all labels are from one {column}, so none can be held out. Label another.")

@@ -26,7 +26,7 @@ _UNMATCHED = "named after no slide near them", "Name each after its slide, as ca
 _OVERRULED = "overruled by a file beside the slide", "Keep one file for each slide"
 _OUTSIDE = "in a folder outside the data", "Put them beside their slides, or give the folder that holds both"
 
-_Key = tuple[Path, str | None, str]  # a folder; where below it (see `_SlideIndex`); a folded name
+_Key = tuple[Path, str | None, str]  # a folder; where below it (see `_SlidesByFolder`); a folded name
 
 
 @dataclass
@@ -68,10 +68,10 @@ def match_annotations(data: Path, slides: Sequence[Path]) -> AnnotationFiles:
     folders = [data] if is_folder else sorted({data.parent, *(slide.parent for slide in slides)})
     holders = {folder for slide in slides for folder in slide.parents}
     paths = sorted({path for folder in folders for path in _walk(folder, math.inf if is_folder else 1, holders)})
-    formats = {path: kind for path in paths if (kind := sniff_format(path))}
+    formats = {path: kind for path, kind in zip(paths, map(sniff_format, paths), strict=True) if kind}
     named = {fold_name(stem) for path in formats for stem in _spell_stem(path)}
     others = [path for path in paths if named.intersection(spell_file_name(path.name)) and path.suffix != ".dcm"]
-    index = _SlideIndex(chosen.union(filter(is_slide, others)))
+    index = _SlidesByFolder(chosen.union(filter(is_slide, others)))
 
     found, claims = AnnotationFiles(), defaultdict[Path, list[Path]](list)
     for candidates, files in index.group(formats):
@@ -111,7 +111,7 @@ def _choose_file(found: AnnotationFiles, slide: Path, files: list[Path]) -> None
             found.unused[_OVERRULED] += [path for path in files if path != nearest[0]]
 
 
-class _SlideIndex:
+class _SlidesByFolder:
     """Slides by name and place: in a folder (""), below it in a folder of some name, or anywhere below it (None)."""
 
     def __init__(self, slides: Iterable[Path]) -> None:
