@@ -11,7 +11,7 @@ from fewpatch.console import listed, log, progress
 from fewpatch.executors import Executor, spread
 from fewpatch.executors.attempts import describe_error
 from fewpatch.maps import scan_files
-from fewpatch.maps.cohort import CohortRecord, assign_folders, find_training_ties
+from fewpatch.maps.cohort import COHORT_RECORD, CohortRecord, assign_folders, find_training_ties
 from fewpatch.maps.scan import Scanner, ScanTask
 from fewpatch.maps.scan_files import Scan, ScannedSlide, ScanSettings
 from fewpatch.maps.scan_report import cohort_table, patient_table, region_table, write_scan_report
@@ -45,10 +45,10 @@ def scan_batch(
     paths, opened = [Path(source) for source in cohort["source"]], _open_slides(data, cohort, options, settings.within)
     keys = [None if isinstance(one, Exception) else one[0].key for one in opened]
     names = assign_folders(out, paths, keys, record)
-    claim_names(out, scan_files.COMMAND, names)
+    claim_names(out, scan_files.COMMAND, [*names, COHORT_RECORD])
     record.sources.update({name: relate_path(path, out) for name, path in zip(names, paths, strict=True)})
-    if scanner.model_path:
-        record.models[settings.model] = relate_path(scanner.model_path, out)
+    if scanner.model.path:
+        record.models[settings.model] = relate_path(scanner.model.path, out)
     record.write(out)
     (out / settings.digests_file).unlink(missing_ok=True)
     ties = find_training_ties(scanner.model.leakage, [key or "" for key in keys], cohort["slide"], cohort["patient"])
@@ -62,7 +62,7 @@ def scan_batch(
                 file=slide.path.name, id=row.slide, key=slide.key, patient=row.patient, trained_on=tie
             )
             tasks.append(ScanTask(slide, identity, out.absolute() / name, selection))
-    todo = [task for task in tasks if not _keep_finished(task, settings)]
+    todo = [task for task in tasks if not _keep_finished(task, settings, scanner.model.leakage.ids_missing)]
     errors |= _scan_all(scanner, todo, executor, device, out)
     for name, path in zip(names, paths, strict=True):
         record.errors.pop(name, None)
@@ -101,11 +101,13 @@ def _open_slides(
     return opened
 
 
-def _keep_finished(task: ScanTask, settings: ScanSettings) -> bool:
+def _keep_finished(task: ScanTask, settings: ScanSettings, ids_missing: bool) -> bool:
     """Whether the slide's scan is finished. Its record then takes today's patient, which needs no new scan."""
-    scan, path = task.find_finished(settings), task.folder / scan_files.RECORD
-    if scan and scan.slide != task.identity:
-        write_json(path, scan.model_copy(update={"slide": task.identity}).model_dump(mode="json"))
+    scan, path, identity = task.find_finished(settings), task.folder / scan_files.RECORD, task.identity
+    if scan and ids_missing:  # a tie that was found with the model's ids still holds without them
+        identity = identity.model_copy(update={"trained_on": identity.trained_on or scan.slide.trained_on})
+    if scan and scan.slide != identity:
+        write_json(path, scan.model_copy(update={"slide": identity}).model_dump(mode="json"))
         remember_content(path)
     return scan is not None
 

@@ -27,7 +27,7 @@ from fewpatch.slides.readers.images import read_header
 from fewpatch.slides.slide import slide_name
 from fewpatch.storage.files import read_record, write_json
 
-COHORT_RECORD = ".fewpatch-cohort"
+COHORT_RECORD = "paths.private"  # in plain sight, since folders are often named after patients
 LARGE_FIELDS = 2
 COMMON_SHARE = 0.1
 
@@ -104,7 +104,7 @@ def assign_folders(out: Path, paths: Sequence[Path], keys: Sequence[str | None],
         if not names[index] and has_moved and stem not in names and (key is None or stem not in scans):
             names[index] = stem  # no content can be compared, and the file of that name is no longer where it was
     new = [index for index, name in enumerate(names) if not name]
-    reserved = {fold_name(name) for name in (*used, *scan_files.COHORT_FILES, scan_files.PATCH_TABLE)}
+    reserved = {fold_name(name) for name in (*used, COHORT_RECORD, *scan_files.COHORT_FILES, scan_files.PATCH_TABLE)}
     for index, name in zip(new, name_slides([paths[index] for index in new], reserved), strict=True):
         names[index] = name
     return names

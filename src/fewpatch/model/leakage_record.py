@@ -12,12 +12,13 @@ import numpy as np
 import numpy.typing as npt
 import pandas as pd
 
-from fewpatch.patches.identity import fold_name
+from fewpatch.patches.identity import find_lone_numbers, fold_name, fold_number
 from fewpatch.patches.patchset import Mask, PatchSet
 
 Role = Literal["labelled", "unlabelled"]
 Digests = npt.NDArray[np.int64]
 NO_DIGESTS: Digests = np.zeros(0, np.int64)
+_MAX_DIGITS = 20
 IDS_UNCHECKED = (
     "Slide and patient ids could not be checked against training, since the model's .private file is not beside it. "
     "Only identical pixels and slide files were looked for."
@@ -63,7 +64,13 @@ class LeakageRecord:
 
         def known(kind: str, column: str) -> Mask:
             codes, values = pd.factorize(table[column])
-            return np.asarray(np.isin(_digest_values(role, kind, values), digests)[codes])
+            found = np.isin(_digest_values(role, kind, values), digests)
+            if column in ("slide", "patient"):  # a spreadsheet may have dropped the leading zeros on either side
+                numbers = list(find_lone_numbers(values))
+                for width in range(1, _MAX_DIGITS + 1):
+                    padded = _digest_values(role, kind, (fold_number(number).zfill(width) for number in numbers))
+                    found[values.get_indexer(numbers)] |= np.isin(padded, digests)
+            return np.asarray(found[codes])
 
         loose = (table["slide_key"] == "").to_numpy()
         slide = known("file", "slide_key") | known("name", "slide") | (loose & known("stem", "slide"))

@@ -55,6 +55,7 @@ class Model(nn.Module):
         ood: Scores how far features are out of the training distribution.
         leakage: Digests of the training data, for the leakage check.
         provenance: How it was made: the recipe, the seed, the label counts and the estimate. It holds no name or path.
+        path: The file that it was last loaded from or saved to, if any.
 
     Example:
         >>> model = fewpatch.load_model("model.safetensors")
@@ -77,6 +78,7 @@ class Model(nn.Module):
         self.classes, self.colours = tuple(classes), tuple(classes.values())
         self.size_px, self.mpp = field_of_view
         self.leakage, self.provenance = leakage, provenance
+        self.path: Path | None = None
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
@@ -102,10 +104,17 @@ class Model(nn.Module):
             provenance=self.provenance,
             has_private_ids=bool(len(leakage.ids)) or leakage.ids_missing,
         )
+        path, content = Path(path), digest_arrays(arrays)
+        # The new ids wait under another name, so that a stop leaves whichever model is there with its own.
+        facts, waiting = {"model": content, "ids_missing": leakage.ids_missing}, _waiting_file(path, content)
         if header.has_private_ids:
-            facts = {"model": digest_arrays(arrays), "ids_missing": leakage.ids_missing}
-            PRIVATE_FORMAT.write(private_file(Path(path)), facts, {"ids": leakage.ids}, private=True)
-        MODEL_FORMAT.write(Path(path), header.model_dump(mode="json"), arrays)
+            PRIVATE_FORMAT.write(waiting, facts, {"ids": leakage.ids}, private=True)
+        MODEL_FORMAT.write(path, header.model_dump(mode="json"), arrays)
+        if header.has_private_ids:
+            waiting.replace(private_file(path))
+        for leftover in path.parent.glob(_waiting_file(path, "*").name):
+            leftover.unlink(missing_ok=True)
+        self.path = path.absolute()
 
     def _list_arrays(self, leakage: LeakageRecord) -> Arrays:
         """The weights under the names that the file gives them."""
@@ -121,6 +130,10 @@ def to_arrays(tensors: Mapping[str, Tensor]) -> Arrays:
 def private_file(model: Path) -> Path:
     """Where the ids of a model's training slides and patients are kept."""
     return model.with_name(f"{model.name}.private")
+
+
+def _waiting_file(model: Path, content: str) -> Path:
+    return model.with_name(f".ids-{digest(model.name)[:8]}-{content}.private")
 
 
 def load_model(source: PathLike | Model, *, allow_encoder: bool = False) -> Model:
@@ -165,14 +178,17 @@ def load_model(source: PathLike | Model, *, allow_encoder: bool = False) -> Mode
         model.load_state_dict({re.sub(r"^novelty\.", "ood.", name): torch.tensor(arrays[name]) for name in arrays})
     except (KeyError, RuntimeError, TypeError, ValueError):
         raise InputError(f"{path}: the file is damaged. Copy it again, or train again.") from None
+    model.path = path.absolute()
     return model
 
 
 def _read_leakage(path: Path, header: _ModelHeader, arrays: Arrays) -> LeakageRecord:
     if not header.has_private_ids:
         return LeakageRecord(arrays["seen"], mixed=header.version == 1)
-    with suppress(DamagedFile):
-        facts, private = PRIVATE_FORMAT.read(private_file(path.resolve()))
-        if facts["model"] == digest_arrays(arrays):
-            return LeakageRecord(arrays["seen"], private["ids"], facts["ids_missing"])
+    content = digest_arrays(arrays)
+    for file in private_file(path.resolve()), _waiting_file(path.resolve(), content):
+        with suppress(DamagedFile):
+            facts, private = PRIVATE_FORMAT.read(file)
+            if facts["model"] == content:
+                return LeakageRecord(arrays["seen"], private["ids"], facts["ids_missing"])
     return LeakageRecord(arrays["seen"], ids_missing=True)

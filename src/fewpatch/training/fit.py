@@ -17,7 +17,7 @@ from fewpatch.inference.devices import pick_device
 from fewpatch.inference.features import extract_features
 from fewpatch.inference.projection import ProjectionSettings, collect_features, sample_rows
 from fewpatch.model.head import Head, HeadInfo
-from fewpatch.model.leakage_record import LeakageRecord
+from fewpatch.model.leakage_record import IDS_UNCHECKED, LeakageRecord
 from fewpatch.model.model import Model
 from fewpatch.model.out_of_distribution import OutOfDistribution, fit_out_of_distribution
 from fewpatch.patches.patchset import PatchSet, list_classes
@@ -177,6 +177,8 @@ def _estimate_on_validation(logits: Logits, validation: PatchSet, recipe: Recipe
         "No slide or patient ids are known": validation.groups is None,
     }
     caveat = next((f"{reason}, so this is optimistic." for reason, holds in reasons.items() if holds), "")
+    if leakage.ids_missing and not caveat:
+        caveat = IDS_UNCHECKED
     return estimate_accuracy(logits, validation, "set aside for validation").with_caveat(caveat)
 
 

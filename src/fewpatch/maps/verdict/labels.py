@@ -14,7 +14,7 @@ from fewpatch.errors import InputError
 from fewpatch.maps.cohort import CohortRecord, find_training_ties
 from fewpatch.maps.scan_files import Scan, ScanSettings
 from fewpatch.model.leakage_record import IDS_UNCHECKED, LeakageRecord
-from fewpatch.patches.identity import SlideIndex, fold_name, spell_file_name
+from fewpatch.patches.identity import SlideIndex, find_lone_numbers, fold_name, fold_number, spell_file_name
 from fewpatch.patches.labels import unify_spelling
 from fewpatch.patches.patchset import Mask
 from fewpatch.patches.problems import Problems
@@ -55,11 +55,17 @@ def read_slide_labels(
         problems.warn(f"left out {counted(len(lost), 'slide')} with no finished heatmap: {listed(lost['slide'])}.")
     scanned = [scans[name].slide for name in table["slide"]]
     patients = table["patient"].where(table["patient"] != "", [slide.patient for slide in scanned])
+    patients = _respell_numbers(patients, table["patient"])
     table = table.assign(key=[slide.key for slide in scanned], patient=unify_spelling(patients, problems))
     leakage = _find_leakage_record(heatmaps, scans[table["slide"].iloc[0]].method)
-    if leakage.ids_missing:
+    if leakage is None:
+        problems.warn(
+            f"patient ids could not be checked against training, since the model that made {heatmaps} is not where "
+            "`fewpatch predict` found it. Run that again with the model's file: finished slides are skipped."
+        )
+    elif leakage.ids_missing:
         problems.warn(IDS_UNCHECKED)
-    leaked = _find_leaked(table, lost, scans, leakage)
+    leaked = _find_leaked(table, lost, scans, leakage or LeakageRecord())
     left_out = tuple(table["slide"][leaked].unique())
     if left_out:
         problems.warn(
@@ -78,7 +84,13 @@ def read_slide_labels(
     return table[["slide", "label", "patient"]].reset_index(drop=True), left_out
 
 
-def _find_leakage_record(heatmaps: Path, settings: ScanSettings) -> LeakageRecord:
+def _respell_numbers(names: pd.Series, known: pd.Series) -> pd.Series:
+    """Write the number 007 as 7, or 7 as 007, where `known` has just one of them: a spreadsheet drops such zeros."""
+    spelling = {fold_number(name): name for name in find_lone_numbers(known)}
+    return names.map(lambda name: spelling.get(fold_number(name), name))
+
+
+def _find_leakage_record(heatmaps: Path, settings: ScanSettings) -> LeakageRecord | None:
     """That of the model which made the heatmaps, if the model is still where `predict` found it."""
     from fewpatch.model.model import load_model  # torch is slow to load, and `verdict predict` does not need it
 
@@ -88,7 +100,7 @@ def _find_leakage_record(heatmaps: Path, settings: ScanSettings) -> LeakageRecor
         model = load_model(heatmaps / CohortRecord.read(heatmaps).models[settings.model])
         if model.key() == settings.model:
             return model.leakage
-    return LeakageRecord(ids_missing=True)
+    return None
 
 
 def _find_leaked(
@@ -103,7 +115,8 @@ def _find_leaked(
     for name, patient in zip(unscanned["slide"], unscanned["patient"], strict=True):
         if any(find_training_ties(leakage, "", [name, *spell_file_name(PureWindowsPath(name).name)], "")):
             patients.append(patient)
-    known = {fold_name(" ".join(patient.split())) for patient in patients} - {""}
+    spelt = _respell_numbers(pd.Series(patients, dtype=str), table["patient"])
+    known = {fold_name(" ".join(patient.split())) for patient in spelt} - {""}
     return np.asarray(leaked | table["patient"].map(fold_name).isin(known))
 
 
