@@ -1,5 +1,6 @@
 """From a slide to its map: choose the tiles, run the model, and join the tiles' tokens with no seams."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,7 @@ from fewpatch.maps.heatmap import Heatmap
 from fewpatch.maps.scan_files import ScanSettings
 from fewpatch.maps.tissue_map import FULL, TissueMap, split_blocks
 from fewpatch.model.model import Model
-from fewpatch.model.token_head import mix_with_neighbours, smooth_known
+from fewpatch.model.token_head import CONTEXT_TOKENS, mix_with_neighbours
 from fewpatch.patches.patchset import Mask
 from fewpatch.patches.sources.slides import lay_grid, tiles_at
 from fewpatch.slides.slide import Slide
@@ -23,7 +24,6 @@ from fewpatch.slides.tokens import TokenGrid, Window
 
 TILE_MODEL_SIDE = 10  # a model with no token head fills a grid of this many squares to a tile, to be clipped to tissue
 BLOCK_TOKENS = 512  # the map is made a block at a time, so that memory does not grow with the slide
-PULL_SIGMA = 0.3  # of a tile: over about this far, a tile's pull towards the main head fades into its neighbour's
 _EXTRA_WEIGHT = 1e-3  # an extra tile only fills what no regular one covers
 
 
@@ -67,13 +67,7 @@ def segment_slide(
     x, y, is_extra = x[order], y[order], is_extra[order]
     found = classify(model, tiles_at(slide, x, y, model.size_px, settings.mpp), device, settings.precision, tokens=True)
     levels = np.zeros((len(model.classes) + 1, *tokens.shape), np.uint8)
-    joiner = _Joiner(
-        found,
-        *_find_corners(tokens, x, y),
-        is_extra,
-        side,
-        float(model.token_head.tile_pull) if model.token_head else 0,
-    )
+    joiner = _Joiner(found, *_find_corners(tokens, x, y), is_extra, side)
     for window in split_blocks(tokens.shape, BLOCK_TOKENS):
         if on_tissue[window].any():
             levels[:, window[0], window[1]] = joiner.join(window) * on_tissue[window]
@@ -108,23 +102,23 @@ class _Joiner:
     columns: Ints
     is_extra: Mask
     side: int
-    pull: float
 
     def join(self, window: Window) -> npt.NDArray[np.uint8]:
         """The levels of one block of the map, (classes + 1, rows, columns). They are 0 where no tile could be read."""
-        classes, margin = self.found.probabilities.shape[1], self.side + 3  # wider than any smoothing reaches
+        classes, margin = (
+            self.found.probabilities.shape[1],
+            math.ceil(3 * CONTEXT_TOKENS),
+        )  # as far as the mixing reaches
         values, known = self._average_tiles(window, margin)
         logits = values[..., :classes]
         if self.found.tokens is not None:
             logits = mix_with_neighbours(logits, known)
-        if self.pull:
-            logits = logits + self.pull * smooth_known(values[..., classes:-1], known, PULL_SIGMA * self.side)
         inner = np.s_[margin:-margin, margin:-margin]
         channels = np.concatenate([softmax(logits[inner], axis=2), values[inner][..., -1:] > 0.5], axis=2)
         return np.asarray(np.rint(FULL * channels) * known[inner][..., None], np.uint8).transpose(2, 0, 1)
 
     def _average_tiles(self, window: Window, margin: int) -> tuple[npt.NDArray[np.float32], Mask]:
-        """Each token's logits, its tile's pull and its tile's flag, in a block and its margin; and which have any."""
+        """Each token's logits and its tile's flag, in a block and its margin; and which have any."""
         side, classes = self.side, self.found.probabilities.shape[1]
         border = margin + side  # so that every tile which reaches the margin fits whole
         rows, columns = self.rows - window[0].start + border, self.columns - window[1].start + border
@@ -132,9 +126,8 @@ class _Joiner:
         near = (rows >= 0) & (rows <= height - side) & (columns >= 0) & (columns <= width - side) & self.found.valid
         tiles = np.flatnonzero(near)
         own = np.log(self.found.probabilities[tiles].clip(1e-12))[:, None, None]
-        stack = np.ones((len(tiles), side, side, 2 * classes + 2), np.float32)
+        stack = np.ones((len(tiles), side, side, classes + 2), np.float32)
         stack[..., :classes] = own if self.found.tokens is None else self.found.tokens[tiles]
-        stack[..., classes:-2] = own - stack[..., :classes].mean((1, 2), keepdims=True)
         stack[..., -2] = (self.found.ood[tiles] > 1)[:, None, None]
         ramp = np.minimum(np.arange(side) + 1, side - np.arange(side))  # where tiles overlap, their middles count most
         stack *= np.outer(ramp, ramp)[..., None].astype(np.float32)

@@ -168,9 +168,7 @@ def load_model(source: PathLike | Model, *, allow_encoder: bool = False) -> Mode
         ood = OutOfDistribution(*(torch.tensor(arrays[f"novelty.{name}"]) for name in ("scale", "anchors", "limit")))
         token_head = None
         if "token_head.weight" in arrays:
-            token_head = TokenHead(
-                *(torch.tensor(arrays[f"token_head.{name}"]) for name in ("weight", "bias", "tile_pull"))
-            )
+            token_head = TokenHead(*(torch.tensor(arrays[f"token_head.{name}"]) for name in ("weight", "bias")))
         classes = dict(zip(header.classes, header.colours or class_colours(len(header.classes)), strict=True))
         leakage = _read_leakage(path, header, arrays)
         model = Model(encoder, head, token_head, classes, (header.size_px, header.mpp), ood, leakage, header.provenance)

@@ -14,32 +14,24 @@ class TokenHead(nn.Module):
     """Calibrated logits are `tokens @ weight + bias`, mixed with those of their neighbours.
 
     It is linear, so the mixing can be done on the whole slide's logits, across the borders of tiles.
-    `tile_pull`, from 0 to 1, is how far a tile's mean logits are then moved to those of the model's main head:
-    fully where the labels were whole patches, which that head knows better, and not at all for outlines and clicks.
     """
 
     weight: Tensor
     bias: Tensor
-    tile_pull: Tensor
 
-    def __init__(self, weight: Tensor, bias: Tensor, tile_pull: Tensor) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
         super().__init__()
         self.register_buffer("weight", weight)
         self.register_buffer("bias", bias)
-        self.register_buffer("tile_pull", tile_pull)
 
 
 def mix_with_neighbours(values: npt.NDArray[np.float32], known: Mask) -> npt.NDArray[np.float32]:
     """Give each token of (rows, columns, channels) its context, from the tokens that are `known`."""
-    return np.asarray(OWN_SHARE * values + (1 - OWN_SHARE) * smooth_known(values, known, CONTEXT_TOKENS))
-
-
-def smooth_known(values: npt.NDArray[np.float32], known: Mask, sigma: float) -> npt.NDArray[np.float32]:
-    """The Gaussian mean of the `known` tokens around each token of (rows, columns, channels)."""
     from scipy.ndimage import gaussian_filter
 
     weights = known[..., None].astype(np.float32)
     sums, totals = (
-        gaussian_filter(part, sigma, mode="constant", truncate=3, axes=(0, 1)) for part in (values * weights, weights)
+        gaussian_filter(part, CONTEXT_TOKENS, mode="constant", truncate=3, axes=(0, 1))
+        for part in (values * weights, weights)
     )
-    return np.asarray(sums / totals.clip(min=1e-12))
+    return np.asarray(OWN_SHARE * values + (1 - OWN_SHARE) * sums / totals.clip(min=1e-12))

@@ -48,8 +48,7 @@ def fit_token_head(encoder: Encoder, known: FeatureSet, patches: PatchSet, devic
         return None
     on_slides = set(patches.table["slide_key"])
     drawn = [labels for labels in patches.drawn if labels.slide.key in on_slides]
-    whole = _gather_patches(encoder, known, drawn, patches.classes)
-    parts = [whole, *_gather_tokens(encoder, drawn, patches, device)]
+    parts = [_gather_patches(encoder, known, drawn, patches.classes), *_gather_tokens(encoder, drawn, patches, device)]
     pairs, weights, groups = (
         np.concatenate(column) for column in zip(*(vars(part).values() for part in parts), strict=True)
     )
@@ -63,8 +62,7 @@ def fit_token_head(encoder: Encoder, known: FeatureSet, patches: PatchSet, devic
     balanced = (weights / weights.sum(0) * weights.sum() / len(patches.classes))[rows, targets]
     weight, bias = _fit_calibrated(embeddings[rows].numpy() / scale, targets, balanced, groups[rows])
     matrix = projection.matrix @ torch.from_numpy(weight.T / scale)
-    pull = torch.tensor(float(whole.weights.sum() / weights.sum()))
-    return TokenHead(matrix, torch.from_numpy(bias) - projection.centre @ matrix, pull)
+    return TokenHead(matrix, torch.from_numpy(bias) - projection.centre @ matrix)
 
 
 def _gather_patches(encoder: Encoder, known: FeatureSet, drawn: list[SlideLabels], classes: Sequence[str]) -> _Examples:
