@@ -61,9 +61,9 @@ class Evaluated:
         of_maps = []
         if self.maps:
             maps = self.maps
+            reach = f", with 95% intervals over {counted(maps.units, maps.unit)}" if maps.units > 1 else ""
             of_maps = [
-                f"Mapped {counted(len(maps.per_slide), 'outlined slide')}, "
-                f"with 95% intervals over {counted(maps.units, maps.unit)}.",
+                f"Mapped {counted(len(maps.per_slide), 'slide')}{reach}.",
                 line("Dice", maps.dice.value, maps.dice.interval, ".3f"),
                 line("IoU", maps.iou.value, maps.iou.interval, ".3f"),
                 line("Error in share", maps.share_error.value, maps.share_error.interval, ".1%"),
@@ -137,8 +137,13 @@ def evaluate(
         if model.leakage.ids_missing:
             cautions = (IDS_UNCHECKED, *cautions)
         maps, pairs = None, list[tuple[str, str, str]]()
-        if patches.drawn:
+        if any(labels.shapes for labels in patches.drawn):
             maps, pairs = compare_with_outlines(model, patches, settle_scan(model, slide_options, precision), chosen)
+        if maps and len(maps.per_class) == 1:
+            cautions += (
+                f"Only {maps.per_class[0].name!r} is outlined, so Dice cannot see where it is mapped by mistake. "
+                "Outline another class too, or give --unannotated.",
+            )
         metrics = {
             "format": METRICS_FORMAT.name,
             "version": METRICS_FORMAT.version,

@@ -124,7 +124,8 @@ def verdict_train(
         groups, folds = group_slides(slides, Path(labels))
         scans = {name: scans[name] for name in slides["slide"]}
         first, settings = slides["slide"][0], scans[slides["slide"][0]].method
-        _require_alike(folder, scans, (settings.model, settings.stride_px, settings.tissue), f"the heatmap of {first}")
+        alike = settings.model, settings.stride_px, settings.tissue, settings.within
+        _require_alike(folder, scans, alike, f"the heatmap of {first}")
         lesion = choose_lesion(settings.classes, lesion, folder)
         unlike = [name for name, scan in scans.items() if scan.unlike_training]
         if unlike:
@@ -146,6 +147,7 @@ def verdict_train(
             patch_model=settings.model,
             stride_px=settings.stride_px,
             tissue=settings.tissue,
+            within=settings.within,
             on_map=on_map,
             linear=fit_linear(features, targets, step_mm),
             estimate=estimate,
@@ -175,7 +177,7 @@ def verdict_predict(verdict_model: PathLike, heatmaps: PathLike, out: PathLike) 
     model, source = load_verdict_model(Path(verdict_model)), Path(heatmaps)
     scans = _read_finished(source)
     tissue = model.tissue or next(iter(scans.values())).method.tissue
-    _require_alike(source, scans, (model.patch_model, model.stride_px, tissue), str(verdict_model))
+    _require_alike(source, scans, (model.patch_model, model.stride_px, tissue, model.within), str(verdict_model))
     without_map = [name for name, scan in scans.items() if model.on_map and not scan.map]
     if without_map:
         raise InputError(f"{source}: {listed(without_map)} were scanned before there were fine maps. Scan them again.")
@@ -238,13 +240,21 @@ def _list_unfinished(folder: Path, scans: Mapping[str, Scan]) -> tuple[str, ...]
     return tuple(sorted(names - set(scans)))
 
 
-def _require_alike(folder: Path, scans: Mapping[str, Scan], wanted: tuple[str, int, str], origin: str) -> None:
-    """Lesions look different under another patch model, stride or tissue rule, so labels would be silently wrong."""
-    model, stride_px, tissue = wanted
+def _require_alike(
+    folder: Path, scans: Mapping[str, Scan], wanted: tuple[str, int, str, str | None], origin: str
+) -> None:
+    """Lesions look different under another patch model or other settings, so labels would be silently wrong."""
+    model, stride_px, tissue, within = wanted
     for setting, value, what, remedy in (
         ("model", model, "patch model", "Scan all slides with one model, and train the verdict on its heatmaps"),
         ("stride_px", stride_px, "stride", f"Scan again with --stride {stride_px}"),
         ("tissue", tissue, "tissue rule", f"Scan again with --tissue {tissue}"),
+        (
+            "within",
+            within,
+            "part of the slide",
+            f"Scan again with --within {within!r}" if within else "Leave out --within",
+        ),
     ):
         other = [name for name, scan in scans.items() if getattr(scan.method, setting) != value]
         if other:

@@ -66,7 +66,7 @@ def score_maps(slides: Sequence[MapComparison], classes: Sequence[str]) -> MapSc
     groups = pd.factorize(np.array([getattr(slide, unit) for slide in slides]))[0]
     units = int(groups.max()) + 1
     weights = draw_resamples(units, np.random.default_rng(0))[:, groups]
-    dice = np.ma.divide(2 * weights @ hits, weights @ both)[:, present]
+    dice = np.ma.masked_where(weights @ outlined == 0, np.ma.divide(2 * weights @ hits, weights @ both))[:, present]
     figures = dice, dice / (2 - dice), (weights @ errors / weights.sum(1, keepdims=True))[:, present]
 
     def summarise(drawn: Floats) -> Figure95:

@@ -29,6 +29,7 @@ from fewpatch.storage.files import read_record, write_json
 
 COHORT_RECORD = "paths.private"  # in plain sight, since folders are often named after patients
 LARGE_FIELDS = 2
+PATCH_FIELDS = 1.1  # up to this size an image is a patch, whatever lies beside it
 COMMON_SHARE = 0.1
 
 
@@ -72,7 +73,7 @@ def list_cohort(data: Data, options: DataOptions, problems: Problems) -> tuple[p
 
 
 def _find_large_images(files: pd.DataFrame, options: DataOptions) -> Mask:
-    """Where such images are common, their companions are regions too, if they hold even one tile."""
+    """Where such images are common, their companions are regions too, if they are larger than a patch."""
     size_px, mpp = options.field_of_view.size_px, options.field_of_view.mpp
     if not (size_px and mpp):
         return np.zeros(len(files), bool)
@@ -82,7 +83,7 @@ def _find_large_images(files: pd.DataFrame, options: DataOptions) -> Mask:
             header = read_header(Path(row.source))
             own_mpp = (header.mpp or options.fallback_mpp or mpp) if math.isnan(row.mpp) else row.mpp
             sides[number] = np.array([header.width, header.height]) * own_mpp / (size_px * mpp)
-    can_be_scanned = sides.min(1) >= 1
+    can_be_scanned = (sides.min(1) >= 1) & (sides.max(1) > PATCH_FIELDS)
     large = can_be_scanned & (sides.max(1) >= LARGE_FIELDS)
     return np.asarray(can_be_scanned if len(large) and large.mean() >= COMMON_SHARE else large)
 

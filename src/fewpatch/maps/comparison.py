@@ -31,6 +31,8 @@ def compare_with_outlines(
     """The scores, if any slide has outlines; and for the slides with the lowest Dice, the name and two pictures."""
     ids = patches.table.drop_duplicates("slide_key").set_index("slide_key")
     outlined = {one.slide.key: one for one in patches.drawn if any(shape.geometry.area for shape in one.shapes)}
+    if outlined:  # false lesions on the slides that have none count too
+        outlined |= {one.slide.key: one for one in patches.drawn if one.unannotated}
     slides, pictures = [], {}
     for key in ids.index.intersection(list(outlined)):
         labels = outlined[key]

@@ -11,7 +11,7 @@ from fewpatch.patches.patchset import Mask
 from fewpatch.patches.sources.annotation_files import AnnotationFiles
 from fewpatch.slides.annotations.qupath import fold_class
 from fewpatch.slides.annotations.regions import Region, read_annotations
-from fewpatch.slides.annotations.shapes import Geometry
+from fewpatch.slides.annotations.shapes import Geometry, is_nested
 from fewpatch.slides.slide import Slide
 from fewpatch.slides.tokens import TokenGrid
 from fewpatch.storage.files import digest
@@ -19,7 +19,7 @@ from fewpatch.storage.files import digest
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """Inside the `regions`, or anywhere if there are none, but not in the `ignored` areas."""
+    """Inside the `regions`, or anywhere if there are none, but not in `ignored` areas, unless drawn inside one."""
 
     regions: tuple[Region, ...] = ()
     ignored: tuple[Geometry, ...] = ()
@@ -36,7 +36,9 @@ class Selection:
         if not (self.regions or self.ignored):
             return None
         mask = np.full(grid.shape, not self.regions)
-        for areas, selects in ([region.geometry for region in self.regions], True), (self.ignored, False):
+        wanted = [region.geometry for region in self.regions]
+        islands = [area for area in wanted if any(is_nested(area, ignored) for ignored in self.ignored)]
+        for areas, selects in (wanted, True), (self.ignored, False), (islands, True):
             for part in shapely.get_parts(shapely.union_all(areas)):
                 window, shares = grid.cover(part)
                 mask[window][shares >= 0.5] = selects

@@ -78,6 +78,7 @@ class VerdictModel(Settings):
     patch_model: str
     stride_px: PositiveInt
     tissue: str | None = None  # version 1 did not record it
+    within: str | None = None
     on_map: bool = False  # whether lesions are measured on the map; version 1 measured whole tiles
     features: tuple[str, ...] = FEATURES
     linear: Linear

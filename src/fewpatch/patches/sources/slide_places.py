@@ -1,6 +1,5 @@
 """Where on one slide the patches lie: tables of `x` and `y` (top-left, level-0 pixels), `label` and `region`."""
 
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +24,7 @@ UNANNOTATED = "unannotated"  # the `region` of tiles that --unannotated labels
 
 def find_places(
     slide: Slide, file: Path | None, grid: Grid, options: DataOptions, problems: Problems
-) -> tuple[pd.DataFrame, SlideLabels | None]:
+) -> tuple[pd.DataFrame, SlideLabels]:
     """The tiles that the annotation `file` labels and, if the options ask for all, the rest; and its shapes."""
     unannotated, labelled_only = options.slides.unannotated, options.tiles == "labelled"
     annotations = _open_annotations(slide, file, options, problems)
@@ -42,9 +41,8 @@ def find_places(
         places = pd.concat([places, tissue], ignore_index=True).drop_duplicates(["x", "y"])
     if labelled_only:
         places = _cap_classes(slide, places[places["label"] != ""], options, problems)
-    if annotations is None:
-        return places, None
-    return places, SlideLabels(slide, annotations, grid.extent, unannotated and unannotated.strip())
+    drawn = annotations or Annotations(slide.path)
+    return places, SlideLabels(slide, drawn, grid.extent, unannotated and unannotated.strip())
 
 
 def _open_annotations(slide: Slide, file: Path | None, options: DataOptions, problems: Problems) -> Annotations | None:
@@ -118,4 +116,4 @@ def read_clicks(slide: Slide, rows: pd.DataFrame, extent: int, table_path: Path)
     """The labelled rows of a table that give a point, as clicks."""
     points = rows[rows["is_point"] & (rows["label"] != "")]
     marks = tuple(Region(row.region, row.label, shapely.Point(row.x, row.y)) for row in points.itertuples())
-    return SlideLabels(slide, Annotations(table_path, (), marks, (), (), (), Counter()), extent)
+    return SlideLabels(slide, Annotations(table_path, marks=marks), extent)

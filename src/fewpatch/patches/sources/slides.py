@@ -55,7 +55,6 @@ def cut_slides(data: Path, rows: pd.DataFrame, options: DataOptions, problems: P
             opened.append((slide, lay_grid(slide, size_px, at_mpp), own_rows))
     names = _show_names([slide.path for slide, _, _ in opened])
     slides, tables, drawn, unchecked = [], [], [], MAX_CHECKED_TILES
-    labels: SlideLabels | None
     with progress("Cutting slides", len(opened)) as advance:
         for slide, grid, own_rows in opened:
             with problems.one_input(), slide:
@@ -70,7 +69,7 @@ def cut_slides(data: Path, rows: pd.DataFrame, options: DataOptions, problems: P
                 unchecked -= len(table) if check_all else 0
                 tables.append(_drop_unreadable(slide, table, size_px, check_all, problems))
                 slides.append(slide)
-                drawn += [labels] if labels else []
+                drawn.append(labels)
             advance(1)
     if not slides:
         return []
@@ -124,7 +123,7 @@ def _tile_whole_slide(
     rows: pd.DataFrame,
     options: DataOptions,
     problems: Problems,
-) -> tuple[pd.DataFrame, SlideLabels | None]:
+) -> tuple[pd.DataFrame, SlideLabels]:
     """The places of a slide that is named with no position. Its label covers all tissue, unless it is annotated."""
     row = rows.iloc[0]
     if rows["label"].nunique() > 1:

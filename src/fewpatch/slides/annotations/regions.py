@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -57,12 +57,12 @@ class Annotations:
     """
 
     path: Path
-    regions: tuple[Region, ...]
-    marks: tuple[Region, ...]
-    ignored: tuple[Geometry, ...]
-    undecided: tuple[Geometry, ...]
-    pointers: tuple[Shape, ...]
-    skipped: Counter[Skip]
+    regions: tuple[Region, ...] = ()
+    marks: tuple[Region, ...] = ()
+    ignored: tuple[Geometry, ...] = ()
+    undecided: tuple[Geometry, ...] = ()
+    pointers: tuple[Shape, ...] = ()
+    skipped: Counter[Skip] = field(default_factory=Counter)
     frames: tuple[Region, ...] = ()
 
     def notes(self) -> list[str]:
