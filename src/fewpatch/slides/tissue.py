@@ -28,6 +28,7 @@ MASK_MPP = 4.0  # the walls of fat cells are still seen
 MAX_MASK_PIXELS = 24_000_000
 MIN_TISSUE_SHARE = 0.03  # of a tile; a patch of fat is mostly empty
 MAX_HOLE_UM2 = 25_000  # the inside of a large fat cell
+MIN_LUMEN_UM2 = 3_000  # about 60 µm across; smaller clefts are part of the tissue's texture
 
 _TISSUE_TINT, _INK_TINT = (0, 158, 115), (230, 159, 0)
 
@@ -111,7 +112,8 @@ def find_tissue(slide: Slide, rule: TissueRule = "detect") -> Tissue:
     gaps, count = ndimage.label(~marks.stain)
     sizes = np.zeros(count + 1, np.int64)
     np.add.at(sizes, gaps.ravel(), 1)  # bincount would copy the labels as int64
-    is_hole = sizes * (downsample * slide.mpp) ** 2 <= MAX_HOLE_UM2
+    gap_um2 = sizes * (downsample * slide.mpp) ** 2
+    is_hole = gap_um2 <= MAX_HOLE_UM2
     is_hole[np.concatenate([gaps[0], gaps[-1], gaps[:, 0], gaps[:, -1]])] = False
     mask = marks.stain | (is_hole[gaps] & ~marks.ink) | damaged
     if np.count_nonzero(marks.veiled) > np.count_nonzero(mask):
@@ -119,8 +121,20 @@ def find_tissue(slide: Slide, rule: TissueRule = "detect") -> Tissue:
             f"{slide.path}: most of its tissue seems to lie under blue or green ink. If that colour is a stain, give "
             "--tissue keep-ink; otherwise clean the slide and scan it again."
         )
+    is_lumen = is_hole & (gap_um2 > MIN_LUMEN_UM2) & _find_walled(gaps, marks.stain, count)
+    lumens = is_lumen[gaps] & mask & ~damaged
     del gaps
-    return Tissue(_measure_filling(mask, brightness), marks.ink & ~damaged, slide.width, slide.height, slide.mpp)
+    filled = _measure_filling(mask & ~lumens, brightness)
+    filled[lumens] = 1  # their tiles are read, but they add no area
+    return Tissue(filled, marks.ink & ~damaged, slide.width, slide.height, slide.mpp)
+
+
+def _find_walled(gaps: npt.NDArray[np.int32], stain: Mask, count: int) -> Mask:
+    """Which of the numbered gaps are mostly edged by solid tissue, as lumens and tears are. Fat has thin walls."""
+    solid = grow(~grow(~stain, 2), 3)
+    edges = grow(stain, 1) & ~stain
+    totals, on_solid = (np.bincount(gaps[where], minlength=count + 1) for where in (edges, edges & solid))
+    return np.asarray(2 * on_solid > totals)
 
 
 def _measure_filling(mask: Mask, brightness: npt.NDArray[np.uint8]) -> npt.NDArray[np.uint8]:
