@@ -176,3 +176,14 @@ def test_a_coarse_slide_is_enlarged_with_a_warning_or_refused(caplog):
     assert "enlarged" in caplog.text
     with pytest.raises(InputError, match=r"a\.tif.*too coarse"):
         make_grid(frame(29), 64, 0.5)
+
+
+@pytest.mark.parametrize(("wall_px", "hole_px", "counts"), [(120, 240, False), (120, 64, True), (8, 240, True)])
+def test_a_lumen_adds_no_area_but_fat_and_small_clefts_do(tmp_path, wall_px, hole_px, counts):
+    side, pixels = 2 * wall_px + hole_px, np.full((960, 960, 3), GLASS, np.uint8)
+    pixels[160 : 160 + side, 160 : 160 + side] = (170, 90, 160)
+    pixels[160 + wall_px : 160 + side - wall_px, 160 + wall_px : 160 + side - wall_px] = GLASS
+    tissue = find_tissue(Slide(write_slide(tmp_path / "a.tif", pixels)))
+    assert tissue.area_mm2 == pytest.approx((side**2 - (0 if counts else hole_px**2)) * 0.5**2 / 1e6, rel=0.03)
+    middle = round((160 + side / 2) * len(tissue.mask) / 960)
+    assert tissue.mask[middle, middle]  # its tiles are still read
