@@ -1,6 +1,7 @@
 """Finished and typed work is never lost, whatever a later batch of slides does."""
 
 import errno
+import json
 import shutil
 
 import made_slides as made
@@ -9,7 +10,9 @@ import pytest
 from command_line import contents
 
 from fewpatch.commands.predict import predict
+from fewpatch.commands.verdict import _list_unfinished
 from fewpatch.maps import batch, scan
+from fewpatch.maps.scan_files import read_scans
 
 
 @pytest.fixture
@@ -125,3 +128,30 @@ def test_a_double_extension_matches_its_patient(model, slide, out):
     slide.rename(slide.with_name("a.ome.tif"))
     slide.with_name("patients.csv").write_text("slide,patient\nA,P7\n")
     assert predict(model, slide.parent, out).table["patient"].tolist() == ["P7"]
+
+
+def test_areas_of_a_version_1_scan_are_not_pooled_with_new_ones(model, slide, out):
+    predict(model, slide, out)
+    record = out / "HE" / "scan.json"
+    record.write_text(json.dumps(json.loads(record.read_bytes()) | {"version": 1, "map": None}))
+    predict(model, made.write_slide(slide.with_name("new.tif"), made.picture(seed=1)), out)
+    assert list(rows(out).index) == ["new"]
+
+
+def test_a_damaged_file_among_large_images_is_a_failed_row(model, tmp_path, out):
+    made.write_slide(tmp_path / "regions" / "good.tif", made.picture(("....", ".ab.", "....")))
+    (tmp_path / "regions" / "bad.tif").write_bytes(b"cut")
+    assert predict(model, tmp_path / "regions", out).failed == 1
+    assert rows(out)["status"].to_dict() == {"bad": "failed", "good": "done"}
+    assert not (out / "patches.csv").exists()
+
+
+def test_a_stopped_slide_is_remembered_and_a_deleted_folder_is_not(model, slide, out, monkeypatch):
+    stopped, last = (made.write_slide(slide.with_name(f"{seed}.tif"), made.picture(seed=seed)) for seed in (1, 2))
+    predict(model, slide, out)
+    shutil.rmtree(out / "HE")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(scan.picture, "write_picture", fail_with(KeyboardInterrupt()))
+        predict(model, stopped, out)
+    assert predict(model, last, out).table["status"].tolist() == ["failed", "done"]
+    assert _list_unfinished(out, read_scans(out)) == ("1",)

@@ -46,8 +46,8 @@ def here(study, tmp_path, monkeypatch):
 
 
 def results(out):
-    """The files that a user sees, but for those that hold a timing or a random UUID."""
-    varying = ".", "cells/", "timings.csv"
+    """The files that a user sees, but for those that hold a timing, a random UUID or how far a batch has got."""
+    varying = ".", "cells/", "timings.csv", "paths.private"
     found = contents(out).items()
     return {name: data for name, data in found if not name.startswith(varying) and "/." not in name} | {
         name: None for name, _ in found if name.endswith(".ome.tif") and "/." not in name

@@ -234,7 +234,7 @@ def _read_finished(folder: Path) -> dict[str, Scan]:
 def _list_unfinished(folder: Path, scans: Mapping[str, Scan]) -> tuple[str, ...]:
     """The slides that `predict` was given or began, and did not finish."""
     names = {path.parent.name for name in (scan_files.RECORD, scan_files.TILES) for path in folder.glob(f"*/{name}")}
-    names |= set(CohortRecord.read(folder).sources)
+    names |= set(CohortRecord.read(folder).errors)
     if (folder / scan_files.COHORT_TABLE).exists():
         names |= set(read_cells(folder / scan_files.COHORT_TABLE, ["slide"]).named["slide"])
     return tuple(sorted(names - set(scans)))

@@ -47,6 +47,9 @@ def scan_batch(
     names = assign_folders(out, paths, keys, record)
     claim_names(out, scan_files.COMMAND, [*names, COHORT_RECORD])
     record.sources.update({name: relate_path(path, out) for name, path in zip(names, paths, strict=True)})
+    for name in names:
+        if not (out / name / scan_files.RECORD).exists():
+            record.errors.setdefault(name, f"{name}: its scan was stopped. Run `fewpatch predict` on it again.")
     if scanner.model.path:
         record.models[settings.model] = relate_path(scanner.model.path, out)
     record.write(out)
@@ -138,10 +141,11 @@ def _describe_failure(path: Path, error: Exception) -> str:
 def _read_current(out: Path, settings: ScanSettings) -> dict[str, Scan]:
     """The folder's scans with these settings, with those of earlier batches."""
     scans = scan_files.read_scans(out)
-    other = [name for name, scan in scans.items() if scan.method != settings]
+    current = {name: scan for name, scan in scans.items() if scan.method == settings and scan.map}
+    other = [name for name in scans if name not in current]  # version 1 has no map, and measured areas otherwise
     if other:
         log.warning(
-            f"{out}: {listed(other)} came from another model or other settings, and {scan_files.COHORT_TABLE} leaves "
-            "out their figures. Scan those slides again, or delete their folders."
+            f"{out}: {listed(other)} came from another model or other settings, or from fewpatch 0.1.0, and "
+            f"{scan_files.COHORT_TABLE} leaves out their figures. Scan those slides again, or delete their folders."
         )
-    return {name: scan for name, scan in scans.items() if scan.method == settings}
+    return current

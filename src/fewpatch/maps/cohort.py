@@ -79,13 +79,17 @@ def _find_large_images(files: pd.DataFrame, options: DataOptions) -> Mask:
         return np.zeros(len(files), bool)
     sides = np.zeros((len(files), 2))  # in fields of view
     for number, row in enumerate(files.itertuples()):
-        with suppress(InputError):  # it is named when it is read as a patch
+        with suppress(InputError):  # it is named when it is read
             header = read_header(Path(row.source))
             own_mpp = (header.mpp or options.fallback_mpp or mpp) if math.isnan(row.mpp) else row.mpp
             sides[number] = np.array([header.width, header.height]) * own_mpp / (size_px * mpp)
     can_be_scanned = (sides.min(1) >= 1) & (sides.max(1) > PATCH_FIELDS)
     large = can_be_scanned & (sides.max(1) >= LARGE_FIELDS)
-    return np.asarray(can_be_scanned if len(large) and large.mean() >= COMMON_SHARE else large)
+    chosen = can_be_scanned if len(large) and large.mean() >= COMMON_SHARE else large
+    unreadable = ~sides.any(1)
+    if chosen.any() and (chosen | unreadable).all():  # among regions alone, a damaged file is a region that failed
+        return np.ones(len(files), bool)
+    return np.asarray(chosen)
 
 
 def assign_folders(out: Path, paths: Sequence[Path], keys: Sequence[str | None], record: CohortRecord) -> list[str]:
