@@ -113,6 +113,13 @@ def test_one_class_is_too_few(tmp_path):
         train(folder / "pink", tmp_path / "m", recipe=tiny.recipe())
 
 
+def test_splits_are_not_learned_as_classes(tmp_path):
+    for seed, split in enumerate(["train", "Test"]):
+        tiny.write_patches(tmp_path / "data" / split, per_class=1, seed=seed)[1].unlink()
+    with pytest.raises(InputError, match="are splits, not classes"):
+        train(tmp_path / "data", tmp_path / "model", recipe=tiny.recipe())
+
+
 def test_other_files_are_never_replaced(data, tmp_path):
     before = data[1].read_bytes()
     with pytest.raises(InputError, match="is not a fewpatch model"):

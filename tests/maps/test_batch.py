@@ -11,6 +11,7 @@ from command_line import contents
 
 from fewpatch.commands.predict import predict
 from fewpatch.commands.verdict import _list_unfinished
+from fewpatch.errors import InputError
 from fewpatch.maps import batch, scan
 from fewpatch.maps.scan_files import read_scans
 
@@ -155,3 +156,12 @@ def test_a_stopped_slide_is_remembered_and_a_deleted_folder_is_not(model, slide,
         predict(model, stopped, out)
     assert predict(model, last, out).table["status"].tolist() == ["failed", "done"]
     assert _list_unfinished(out, read_scans(out)) == ("1",)
+
+
+def test_an_unreadable_annotation_file_fails_its_slide_and_leaves_the_scan(model, slide, out):
+    predict(model, slide, out)
+    before = shown(out / "HE")
+    slide.with_suffix(".geojson").write_text('{"type": "FeatureCollection", "features": [{"type": "Fea')
+    with pytest.raises(InputError, match="cannot be read as annotations"):
+        predict(model, slide, out, stride=16)
+    assert shown(out / "HE") == before

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import shapely
 
-from fewpatch.console import listed, log
+from fewpatch.console import listed
 from fewpatch.errors import InputError
 from fewpatch.patches.patchset import Mask
 from fewpatch.patches.sources.annotation_files import AnnotationFiles
@@ -49,14 +49,8 @@ def read_selection(
     slide: Slide, files: AnnotationFiles, within: str | None, offset: tuple[float, float] | None
 ) -> Selection:
     """The `Ignore*` regions of a slide's annotation file and, if asked for, those of the class `within`."""
-    try:
-        file = files.find(slide.path)
-        annotations = file and read_annotations(file, slide, offset)
-    except InputError as error:
-        if within:
-            raise
-        log.warning(f"{error} The whole slide is scanned, with any Ignore* regions that the file may hold.")
-        return Selection()
+    file = files.find(slide.path)
+    annotations = file and read_annotations(file, slide, offset)
     if not annotations:
         if within:
             raise InputError(f"{slide.path}: it has no annotation file, so no region of {within!r}. Draw one.")

@@ -11,6 +11,7 @@ import torch
 from scipy.special import softmax
 
 from fewpatch import __version__
+from fewpatch.console import listed
 from fewpatch.errors import InputError
 from fewpatch.evaluation.estimate import Estimate, estimate_accuracy, find_label_errors, inner_folds
 from fewpatch.inference.devices import pick_device
@@ -21,6 +22,7 @@ from fewpatch.model.leakage_record import IDS_UNCHECKED, LeakageRecord
 from fewpatch.model.model import Model
 from fewpatch.model.out_of_distribution import OutOfDistribution, fit_out_of_distribution
 from fewpatch.patches.patchset import PatchSet, list_classes
+from fewpatch.patches.sources.listing import SPLIT_NAMES
 from fewpatch.training.finetune.loop import TrainingLog, optimise
 from fewpatch.training.finetune.step import Network
 from fewpatch.training.probe.classifier import Logits, fit_temperature, match_temperature
@@ -150,6 +152,10 @@ def _choose_sets(
         raise InputError(
             f"{patches.name}: found {found}, and training needs at least two classes. "
             "Give a folder for each class, a table with a `label` column, or annotated slides."
+        )
+    if {name.lower() for name in patches.classes} <= SPLIT_NAMES:
+        raise InputError(
+            f"{patches.name}: {listed(patches.classes)} are splits, not classes. Give one of them as DATA."
         )
     if validation is not None:
         validation = validation.with_classes(patches.classes).labelled()

@@ -21,7 +21,7 @@ from fewpatch.storage.files import repair_name
 from fewpatch.storage.outputs import OWNERS_RECORD, read_owners
 
 _MIN_CORE_SIDE_PX = 1024
-_SPLIT_NAMES = frozenset({"train", "training", "val", "valid", "validation", "test", "testing"})
+SPLIT_NAMES = frozenset({"train", "training", "val", "valid", "validation", "test", "testing"})
 _LITTER = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"})
 
 
@@ -153,7 +153,7 @@ def _label_by_folder(folder: Path, table: pd.DataFrame, problems: Problems) -> p
         empty = sorted(folders - _LITTER - set(table["label"]))
         if empty:
             problems.warn(f"no images in {listed(empty)}, so there is no such class.")
-        splits = sorted(label for label in table["label"].unique() if label.lower() in _SPLIT_NAMES)
+        splits = sorted(label for label in table["label"].unique() if label.lower() in SPLIT_NAMES)
         if splits:
             problems.warn(
                 f"{listed(splits)} became class names. If they are splits, give one, such as {folder / splits[-1]}."
