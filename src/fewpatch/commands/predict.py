@@ -136,7 +136,8 @@ def predict(
         log.info(of_patches.summary())
     for problem in problems.found:
         log.warning(problem.message)
-    spelt = [name for name in model.classes if choose_font(name, 20)[0] != name]
+    captions = (" ".join(name.split()) for name in model.classes)
+    spelt = [name for name in captions if choose_font(name, 20)[0] != name]
     if spelt:
         log.warning(
             f"No font here has the letters of {listed(spelt)}, so pictures spell them as codes. "

@@ -64,7 +64,7 @@ def scan_batch(
             identity = ScannedSlide(
                 file=slide.path.name, id=row.slide, key=slide.key, patient=row.patient, trained_on=tie
             )
-            tasks.append(ScanTask(slide, identity, out.absolute() / name, selection))
+            tasks.append(ScanTask(slide, identity, out.absolute() / name, selection, scanner.model.colours))
     todo = [task for task in tasks if not _keep_finished(task, settings, scanner.model.leakage.ids_missing)]
     errors |= _scan_all(scanner, todo, executor, device, out)
     for name, path in zip(names, paths, strict=True):

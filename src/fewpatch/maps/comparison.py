@@ -33,7 +33,7 @@ def compare_with_outlines(
     outlined = {one.slide.key: one for one in patches.drawn if any(shape.geometry.area for shape in one.shapes)}
     if outlined:  # false lesions on the slides that have none count too
         outlined |= {one.slide.key: one for one in patches.drawn if one.unannotated}
-    slides, pictures = [], {}
+    slides, pictures = [], []
     for key in ids.index.intersection(list(outlined)):
         labels = outlined[key]
         with labels.slide as slide:
@@ -51,12 +51,12 @@ def compare_with_outlines(
             )
             slides.append(MapComparison(ids["slide"][key], ids["patient"][key], overlap, shares))
             calls = np.where(tissue_map.calls == OFF_TISSUE, OFF_TISSUE, truth.argmax(0)), tissue_map.calls
-            pictures[slides[-1].slide] = _draw_pair(slide, grid, wanted, calls, model.colours)
+            pictures.append((slides[-1].slide, *_draw_pair(slide, grid, wanted, calls, model.colours)))
     if not slides:
         return None, []
     scores = score_maps(slides, model.classes)
-    worst = sorted(scores.per_slide, key=lambda slide: slide["dice"])[:MAX_PICTURED_PAIRS]
-    return scores, [(slide["slide"], *pictures[slide["slide"]]) for slide in worst]
+    worst = np.argsort([slide["dice"] for slide in scores.per_slide], kind="stable")[:MAX_PICTURED_PAIRS]
+    return scores, [pictures[number] for number in worst]
 
 
 def _draw_pair(

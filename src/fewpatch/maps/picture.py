@@ -112,7 +112,7 @@ def write_picture(
     notes = textwrap.wrap(notice or "", 36)
 
     def length(text: str) -> int:
-        shown, font = choose_font(text, unit)
+        shown, font = choose_font(" ".join(text.split()), unit)
         return math.ceil(font.getlength(shown))
 
     line = unit * 8 // 5

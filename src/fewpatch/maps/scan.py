@@ -19,6 +19,7 @@ from fewpatch.patches.options import SlideOptions
 from fewpatch.slides.annotations.qupath import fold_class, write_features
 from fewpatch.slides.readers.pyramid import Colour
 from fewpatch.slides.slide import Slide
+from fewpatch.slides.tissue import NoTissue
 from fewpatch.storage.files import atomic, write_csv, write_json
 from fewpatch.storage.outputs import output_folder, replacing
 
@@ -31,12 +32,16 @@ class ScanTask:
     identity: ScannedSlide
     folder: Path
     selection: Selection
+    colours: tuple[Colour, ...]
 
     def find_finished(self, settings: ScanSettings) -> Scan | None:
         """The finished scan of these very pixels with these settings, if the folder holds one."""
         scan = scan_files.read_finished(self.folder)
         same = scan and (scan.slide.key, scan.grid.mpp, scan.method) == (self.slide.key, self.slide.mpp, settings)
-        return scan if scan and same and scan.map and scan.selection == self.selection.key else None
+        if not (scan and same and scan.map):
+            return None
+        drawn_alike = (scan.origin, scan.colours) == (self.slide.qupath_origin, self.colours)
+        return scan if drawn_alike and scan.selection == self.selection.key else None
 
 
 @dataclass(eq=False)
@@ -62,11 +67,19 @@ class Scanner:
 
     def _scan(self, task: ScanTask, folder: Path, device: str) -> None:
         slide, model = task.slide, self._load_model()
-        found = segment_slide(model, slide, self.settings, device, task.selection.make_mask(lay_tokens(slide, model)))
+        wanted = task.selection.make_mask(lay_tokens(slide, model))
+        try:
+            found = segment_slide(model, slide, self.settings, device, wanted)
+        except NoTissue:
+            if wanted is None:
+                raise
+            where = "in the regions of --within" if task.selection.regions else "outside its Ignore* regions"
+            raise InputError(
+                f"{slide.path}: no tissue was found {where}. Check that the annotations line up with it."
+            ) from None
         areas, regions = measure_areas(found.map, self.settings.tile_mm2), []
         for region in task.selection.regions:
-            window, shares = found.map.grid.cover(region.geometry)
-            inside = measure_areas(found.map, self.settings.tile_mm2, window, shares >= 0.5)
+            inside = measure_areas(found.map, self.settings.tile_mm2, *found.map.grid.select(region.geometry))
             regions.append(MeasuredRegion(region=region.id, name=region.name or "", areas=inside))
         write_results(folder, found, areas, model.colours, slide, self.settings.notice)
         scan = Scan(

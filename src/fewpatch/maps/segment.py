@@ -90,7 +90,10 @@ def _place_extra_tiles(tokens: TokenGrid, side: int, on_tissue: Mask, x: Ints, y
         left[row : row + side, column : column + side] = False
     corners = np.unique(np.argwhere(left) // side, axis=0) * side
     rows, columns = np.unique(np.minimum(corners, np.subtract(tokens.shape, side)), axis=0).T
-    return np.rint(columns * tokens.step).astype(np.int64), np.rint(rows * tokens.step).astype(np.int64)
+    # The last tokens may be slivers. At least half of what they see must be slide, or they would be taken for glass.
+    last_x, last_y = np.ceil(np.array([tokens.width, tokens.height]) - (side - 0.5) * tokens.step)
+    across, down = np.rint(columns * tokens.step).clip(max=last_x), np.rint(rows * tokens.step).clip(max=last_y)
+    return across.astype(np.int64), down.astype(np.int64)
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,7 +32,7 @@ class Selection:
         return digest(names, *shapely.to_wkb(shapes)) if shapes else ""
 
     def make_mask(self, grid: TokenGrid) -> Mask | None:
-        """The tokens that are at least half selected, or None for the whole slide."""
+        """The tokens that are mostly selected, or None for the whole slide."""
         if not (self.regions or self.ignored):
             return None
         mask = np.full(grid.shape, not self.regions)
@@ -40,8 +40,8 @@ class Selection:
         islands = [area for area in wanted if any(is_nested(area, ignored) for ignored in self.ignored)]
         for areas, selects in (wanted, True), (self.ignored, False), (islands, True):
             for part in shapely.get_parts(shapely.union_all(areas)):
-                window, shares = grid.cover(part)
-                mask[window][shares >= 0.5] = selects
+                window, inside = grid.select(part)
+                mask[window][inside] = selects
         return mask
 
 

@@ -61,6 +61,14 @@ class TokenGrid:
         self._fill(area, shares, rows.start, columns.start)
         return (rows, columns), shares
 
+    def select(self, area: Geometry) -> tuple[Window, npt.NDArray[np.bool_]]:
+        """As `cover`, but which tokens lie mostly in the area. One that two areas halve goes to that at its centre."""
+        window, shares = self.cover(area)
+        inside, (rows, columns) = shares > 0.5, np.nonzero(shares == 0.5)
+        corners = np.column_stack([columns + window[1].start, rows + window[0].start])
+        inside[rows, columns] = shapely.contains_xy(area, (corners + 0.5 + _NUDGE) * self.step + self.origin)
+        return window, inside
+
     def _fill(self, area: Geometry, shares: Shares, row: int, column: int) -> None:
         height, width = shares.shape
         x, y = self.origin[0] + column * self.step, self.origin[1] + row * self.step

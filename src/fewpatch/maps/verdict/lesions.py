@@ -106,13 +106,14 @@ def find_lesions(
             "centre_y": centres[:, 1].astype(np.int64),
         }
     )
+    tissue = max(int(on_tissue.sum()), 1)  # a slide of specks may have a map and no tile
     features = {
         "lesion_count": len(table),
         "lesion_area_mm2": grid.measure_mm2(inside),
         "confident_area_mm2": grid.measure_mm2(probability >= max(CONFIDENT, threshold)),
-        "lesion_share": inside[on_tissue].mean(),
+        "lesion_share": np.count_nonzero(inside) / tissue,
         "max_probability": probability.max(),
-        "mean_probability": probability[on_tissue].mean(dtype=np.float64),
+        "mean_probability": probability[on_tissue].sum(dtype=np.float64) / tissue,
         **{f"largest_{name}": table[name].iloc[0] if len(table) else 0 for name in table},
     }
     return Lesions(grid, numbers, table, shapes, {name: float(features[name]) for name in FEATURES})

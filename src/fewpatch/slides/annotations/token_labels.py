@@ -17,6 +17,7 @@ from fewpatch.slides.tiling import Ints
 from fewpatch.slides.tokens import Shares, TokenGrid
 
 _LINE_STEP = 0.25  # of a token, between the points that stand for a line
+_INSET_PX = 1e-3  # an outline that runs along a token's border does not touch the token beyond
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +66,7 @@ class SlideLabels:
         tiles = TokenGrid(self.extent, self.slide.width, self.slide.height, self.slide.mpp)
         found = []
         for shape in self.shapes:
-            rows, columns = _find_touched(tiles, shape.geometry)
+            rows, columns = self._find_touched(tiles, shape.geometry)
             if shape.geometry.area:
                 window, shares = tiles.cover(shape.geometry)
                 inner_rows, inner_columns = np.nonzero(shares)
@@ -97,15 +98,17 @@ class SlideLabels:
                     shares[number][window] = np.minimum(shares[number][window] + covered, 1)
             is_thin = geometry.area < geometry.length * grid.step / 8 or not geometry.area
             if marks and is_thin and number is not None:
-                rows, columns = _find_touched(grid, geometry & frame)
+                part = (geometry & frame).buffer(-_INSET_PX) if geometry.area else geometry & frame
+                rows, columns = self._find_touched(grid, part)
                 shares[:, rows, columns], drawn[rows, columns] = np.eye(len(classes))[number][:, None], 1
         if self.unannotated and fold_class(self.unannotated) in numbers:
             shares[numbers[fold_class(self.unannotated)]] += (1 - np.maximum(drawn, shares.sum(0))).clip(min=0)
         return shares
 
-
-def _find_touched(grid: TokenGrid, geometry: Geometry) -> tuple[Ints, Ints]:
-    """The rows and columns of the tokens under points, lines, or the edges of areas."""
-    points = shapely.get_coordinates(shapely.segmentize(geometry, _LINE_STEP * grid.step))
-    columns, rows = ((points - grid.origin) // grid.step).astype(np.int64).T
-    return rows.clip(0, grid.shape[0] - 1), columns.clip(0, grid.shape[1] - 1)
+    def _find_touched(self, grid: TokenGrid, geometry: Geometry) -> tuple[Ints, Ints]:
+        """The rows and columns of the grid's tokens under points, lines, or the edges of areas."""
+        points = shapely.get_coordinates(shapely.segmentize(geometry, _LINE_STEP * grid.step))
+        points = points.clip(max=(self.slide.width - 1, self.slide.height - 1))
+        places = ((points - grid.origin) // grid.step).astype(np.int64)
+        columns, rows = places[((places >= 0) & (places < grid.shape[::-1])).all(1)].T
+        return rows, columns
