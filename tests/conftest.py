@@ -2,6 +2,7 @@ import logging
 import os
 from pathlib import Path
 
+import made_maps
 import made_slides
 import pytest
 import tiny
@@ -61,3 +62,16 @@ def model(wary_model):
     trusting.ood = OutOfDistribution.without_anchors(trusting.encoder.width)
     trusting.save(path)
     return path
+
+
+@pytest.fixture(scope="session")
+def outlined(tmp_path_factory):
+    """A folder with one generated slide, whose outlines cut through tiles and tokens."""
+    lesion = made_maps.disc(150, 170, 170) | made_maps.disc(330, 210, 90)
+    return made_maps.outlined_slide(tmp_path_factory.mktemp("outlined") / "slides" / "taught.tif", lesion, 99).parent
+
+
+@pytest.fixture(scope="session")
+def fine_model(outlined):
+    """A tiny model of 64 px tiles and 16 px tokens at 0.5 µm/px, from those outlines."""
+    return made_maps.train_model(outlined).path

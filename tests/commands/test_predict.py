@@ -133,7 +133,7 @@ def test_a_sparse_tiff_is_not_shifted_and_a_scan_that_was_is_made_again(model, s
     predict(model, slide, out)
     assert regions(out / "one")["tumour"].equals(drawn("a")) and read_scan(out / "one").origin == (0, 0)
     record = json.loads((out / "one" / "scan.json").read_bytes())
-    del record["qupath_origin"], record["map"]  # as 0.1.0 wrote it
+    del record["qupath_origin"]
     (out / "one" / "scan.json").write_text(json.dumps(record), encoding="utf-8")
     assert predict(model, slide, out).scanned == 1
 

@@ -7,6 +7,8 @@ import json
 import shutil
 from pathlib import Path
 
+import made_maps
+import made_slides
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,13 +16,16 @@ import safetensors.numpy
 import tifffile
 import tiny
 import torch
-from command_line import FIELD, NETWORK, run, succeed, write_study
+from command_line import FIELD, NETWORK, WITH_LESION, contents, run, succeed, write_study
 from safetensors import safe_open
 
 from fewpatch.errors import InputError
 from fewpatch.evaluation.metrics import point_scores
 from fewpatch.maps import scan_files
+from fewpatch.maps.measure import measure_areas
+from fewpatch.maps.verdict.lesions import read_lesions
 from fewpatch.model.model import load_model
+from fewpatch.storage.outputs import OWNERS_RECORD
 from fewpatch.studies.run_files import read_result
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -84,6 +89,46 @@ def test_a_stored_heatmap_opens_whole(old):
     assert scan.tissue_mm2 == pytest.approx(scan.tiles * scan.method.tile_mm2)
     assert len(json.loads((folder / scan_files.TILE_SHAPES).read_bytes())["features"]) == scan.tiles
     assert tifffile.imread(folder / scan_files.PROBABILITY_MAP).shape[0] == 3
+
+
+def own_scans(old):
+    """The stored scans, with the hidden records of who wrote them, which are not stored."""
+    for folder in old / "heatmaps", old / "heatmaps" / SLIDE:
+        owners = {path.name: scan_files.COMMAND for path in folder.iterdir()}
+        (folder / OWNERS_RECORD).write_text(json.dumps(owners), encoding="utf-8")
+    return old / "heatmaps"
+
+
+def test_areas_of_whole_tiles_are_not_mixed_with_those_of_maps(old, model):
+    out, record = own_scans(old), old / "heatmaps" / SLIDE / scan_files.RECORD
+    stored = json.loads(record.read_bytes())
+    stored["method"]["model"] = load_model(model).key()
+    record.write_text(json.dumps(stored), encoding="utf-8")
+    ran = succeed("predict", model, made_slides.write_slide(old / "new.tif"), "-o", out)
+    assert pd.read_csv(out / "slides.csv")["slide"].tolist() == ["new"]
+    assert SLIDE in ran.err and scan_files.read_finished(out / SLIDE)
+
+
+@pytest.mark.slow
+def test_a_new_scan_over_a_stored_one_loses_no_file(old, model):
+    out, before = own_scans(old), contents(STORED / "results-v1" / "heatmaps")
+    slide = made_slides.write_slide(old / f"{SLIDE}.tif", made_slides.picture(WITH_LESION, seed=3))
+    succeed("predict", model, slide, "-o", out)
+    after = set(contents(out).values())
+    assert [name for name, content in before.items() if content not in after] == []
+    assert scan_files.read_finished(out / SLIDE).map
+
+
+def test_a_version_2_scan_opens_whole():
+    folder = STORED / "formats-v2" / "scan"
+    scan = scan_files.read_finished(folder)
+    tissue_map, (region,) = scan_files.read_map(folder, scan), scan.regions
+    assert (scan.version, len(scan_files.read_heatmap(folder, scan))) == (2, scan.tiles)
+    assert (scan.class_colours, scan.method.within) == (((150, 200, 150), (200, 0, 0)), "region*")
+    assert (region.name, region.areas) == ("generated region", scan.areas)
+    assert measure_areas(tissue_map, scan.method.tile_mm2).class_mm2 == pytest.approx(scan.areas.class_mm2)
+    (lesion,) = read_lesions(folder, scan, "tumour", 0.5, on_map=True).shapes
+    assert lesion.equals(made_maps.read_regions(folder)["tumour"]) and made_maps.dice(lesion, made_maps.LESION) > 0.9
 
 
 def test_a_stored_verdict_model_gives_its_stored_call(old):
