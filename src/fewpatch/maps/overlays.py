@@ -1,24 +1,31 @@
 """A slide's results as files for other viewers: QuPath's GeoJSON, and an OME-TIFF of probabilities."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import tifffile
 from PIL import Image
 
 from fewpatch.maps.heatmap import Heatmap
+from fewpatch.maps.outlines import count_corners
 from fewpatch.maps.tissue_map import TissueMap, split_blocks, trace_groups
 from fewpatch.slides.annotations import qupath
 from fewpatch.slides.readers.pyramid import Colour
+from fewpatch.slides.tokens import TokenGrid
 from fewpatch.storage.files import atomic
 
 UNFAMILIAR_CLASS = "Unfamiliar*"  # the * is QuPath's sign for what is no class of tissue
 UNFAMILIAR_COLOUR = (128, 128, 128)
 
 REGION_BLOCK_TOKENS = 2048
+MAX_CORNERS = 700_000  # regions.geojson then stays under 30 MB
 _TIFF_TILE_PX = 256
+
+Groups = npt.NDArray[np.integer]
 
 
 def tile_features(heatmap: Heatmap, colours: Sequence[Colour], frame: tuple[int, int]) -> Iterator[str]:
@@ -37,19 +44,28 @@ def region_features(tissue_map: TissueMap, colours: Sequence[Colour], frame: tup
     A large slide has a set for each block, which QuPath then need not draw when it is out of view.
     """
     classes = [*zip(tissue_map.classes, colours, strict=True), (UNFAMILIAR_CLASS, UNFAMILIAR_COLOUR)]
-    unfamiliar = tissue_map.unfamiliar.view(np.int8) - 1
-    for window in split_blocks(tissue_map.grid.shape, REGION_BLOCK_TOKENS):
-        shapes = dict(enumerate(trace_groups(tissue_map.grid, tissue_map.calls, window)))
-        shapes |= dict(enumerate(trace_groups(tissue_map.grid, unfamiliar, window), len(tissue_map.classes)))
+    grid, calls, unfamiliar = _coarsen(tissue_map.grid, tissue_map.calls, tissue_map.unfamiliar.view(np.int8) - 1)
+    for window in split_blocks(grid.shape, REGION_BLOCK_TOKENS):
+        shapes = dict(enumerate(trace_groups(grid, calls, window)))
+        shapes |= dict(enumerate(trace_groups(grid, unfamiliar, window), len(tissue_map.classes)))
         for number, shape in shapes.items():
             if not shape.is_empty:
-                (name, colour), area = (
-                    classes[number],
-                    {"area_mm2": round(shape.area * tissue_map.grid.mpp**2 / 1e6, 6)},
-                )
+                name, colour = classes[number]
+                area = {"area_mm2": round(shape.area * grid.mpp**2 / 1e6, 6)}
                 yield qupath.format_area(
                     shape, label=name, colour=colour, measurements=area, predicted=True, origin=frame
                 )
+
+
+def _coarsen(grid: TokenGrid, calls: Groups, unfamiliar: Groups) -> tuple[TokenGrid, Groups, Groups]:
+    """The layers as they are or, where QuPath could not draw that many corners, every second token, or third, …
+
+    Sampling keeps each class's area, which a vote would take from the scattered ones.
+    """
+    step = 1
+    while sum(count_corners(layer[::step, ::step]) for layer in (calls, unfamiliar)) > MAX_CORNERS:
+        step += 1
+    return replace(grid, step=grid.step * step), calls[::step, ::step], unfamiliar[::step, ::step]
 
 
 def write_probability_map(path: Path, tissue_map: TissueMap) -> None:

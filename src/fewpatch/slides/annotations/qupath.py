@@ -73,6 +73,7 @@ def format_area(
     # QuPath 0.4 and 0.5 throw on a MultiPolygon of one part, and later versions may on an invalid outline.
     valid = geometry if geometry.is_valid else shapely.make_valid(geometry, method="structure")
     outline = shapely.to_geojson(shapely.transform(keep_areas(valid), lambda xy: xy - origin))
+    outline = outline.replace(".0,", ",").replace(".0]", "]")  # a fifth of the file
     stated = {key: value for key, value in properties.items() if value}
     return f'{{"type":"Feature","geometry":{outline},"properties":{_to_json(stated)}}}'
 
