@@ -49,7 +49,9 @@ def test_maps_lead_the_summary_and_the_report(fine_model, slide, tmp_path):
 def test_only_outlined_tissue_is_scored(fine_model, slide, tmp_path):
     outline, ignored = shapely.box(0, 0, 192, 320), shapely.box(64, 64, 128, 96)
     made.annotate(slide, ("stroma", outline), ("Ignore*", ignored), ("tumour", shapely.Point(300, 100)))
-    (only,) = evaluate(fine_model, slide, tmp_path / "scored").maps.per_class
+    scored = evaluate(fine_model, slide, tmp_path / "scored")
+    assert "Only 'stroma' is outlined" in scored.summary() and scored.summary().startswith("Mapped 1 slide.")
+    (only,) = scored.maps.per_class
     assert (only.name, only.outlined_mm2) == ("stroma", pytest.approx(mm2((outline & TISSUE) - ignored)))
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import shapely
+from made_maps import annotate
 
 from fewpatch.commands.predict import predict
 from fewpatch.commands.verdict import verdict_predict, verdict_train
@@ -88,6 +89,14 @@ def test_other_heatmaps_are_refused(trained, heatmaps, model, wary_model, tmp_pa
         verdict_predict(trained.path, mixed, tmp_path / "out")
     with pytest.raises(InputError, match=message):
         verdict_train(mixed, write_labels(tmp_path / "labels.csv"), tmp_path / "verdict.json")
+
+
+def test_a_scan_of_part_of_a_slide_is_refused(trained, model, tmp_path):
+    slide = made.write_slide(tmp_path / "part.tif", made.picture(LAYOUTS["macro"]))
+    annotate(slide, ("Region*", shapely.box(0, 0, 128, 128)))
+    predict(model, slide, tmp_path / "heatmaps", within="Region*")
+    with pytest.raises(InputError, match="Leave out --within"):
+        verdict_predict(trained.path, tmp_path / "heatmaps", tmp_path / "out")
 
 
 def test_a_slide_unlike_training_is_flagged(trained, wary_model, tmp_path):

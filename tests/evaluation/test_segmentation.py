@@ -62,3 +62,10 @@ def test_a_class_on_one_slide_only_gives_numbers():
     scores = compare([(clear, clear), (clear, clear), (mixed, mixed)])
     assert [scores.dice.value, *(slide["dice"] for slide in scores.per_slide)] == [1] * 4
     json.dumps(asdict(scores), allow_nan=False)
+
+
+def test_a_resample_without_a_class_does_not_score_it_zero():
+    clear, mixed = np.zeros(100, int), np.arange(100) // 50
+    false_alarm = (np.arange(100) == 0).astype(int)
+    scores = compare([(clear, false_alarm), (clear, false_alarm), (mixed, mixed)])
+    assert scores.per_class[1].dice.interval[0] == pytest.approx(100 / 102)

@@ -16,6 +16,7 @@ from fewpatch.maps.overlays import region_features, tile_features
 from fewpatch.maps.tissue_map import FULL, TissueMap
 from fewpatch.maps.verdict.lesions import find_lesions
 from fewpatch.slides.tiling import Grid
+from fewpatch.slides.tokens import TokenGrid
 from fewpatch.storage.files import write_csv
 
 COLOURS = (0, 0, 200), (200, 0, 0)
@@ -61,6 +62,17 @@ def test_regions_keep_holes_and_outline_unfamiliar_tissue_over_its_class():
     assert shapes["normal"].equals(shapely.box(100, 160, 300, 360))
     assert shapes["Unfamiliar*"].equals(shapely.box(300, 160, 500, 360))
     assert [f["properties"]["measurements"]["area_mm2"] for f in features] == [0.01, 0.11, 0.01]
+
+
+def test_speckled_regions_are_coarsened_and_keep_their_areas(monkeypatch):
+    tumour = np.random.default_rng(0).random((201, 151)) < 0.2
+    levels = FULL * np.array([~tumour, tumour, np.zeros_like(tumour)], np.uint8)
+    tissue_map = TissueMap(TokenGrid(16, 151 * 16 - 5, 201 * 16, 0.5), ("normal", "tumour"), levels)
+    monkeypatch.setattr("fewpatch.maps.overlays.MAX_CORNERS", 5000)
+    shapes = shapely.from_geojson(list(region_features(tissue_map, COLOURS, (0, 0))))
+    assert shapely.get_num_coordinates(shapes).sum() < 3 * 5000
+    assert shapely.union_all(shapes).equals(shapely.box(0, 0, 151 * 16 - 5, 201 * 16))
+    assert shapes[1].area / shapely.area(shapes).sum() == pytest.approx(0.2, abs=0.015)
 
 
 def test_overlapping_tiles_count_only_their_centres():

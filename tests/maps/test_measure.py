@@ -25,6 +25,10 @@ def count_calls(probabilities):
     return np.bincount(probabilities.argmax(1), minlength=probabilities.shape[1]) / len(probabilities)
 
 
+def correct(probabilities, tiles):
+    return correct_shares(count_calls(probabilities), probabilities, (probabilities >= measure.CERTAIN).mean(0), tiles)
+
+
 def make_map(tumour, unfamiliar=0):
     levels = np.rint(FULL * np.stack(np.broadcast_arrays(1 - tumour, tumour, unfamiliar))).astype(np.uint8)
     return TissueMap(TokenGrid(16, 16 * tumour.shape[1], 16 * tumour.shape[0], 0.5), ("stroma", "tumour"), levels)
@@ -46,25 +50,27 @@ def test_shares_are_corrected_as_a_loop_would():
         expected.append(counted[number] - trust * max(counted[number] - likeliest, 0))
         gains.append(max(likeliest - counted[number], 0))
     expected += (1 - sum(expected)) * np.array(gains) / sum(gains)
-    np.testing.assert_allclose(correct_shares(counted, probabilities, tiles), expected)
+    np.testing.assert_allclose(correct(probabilities, tiles), expected)
 
 
 def test_a_rare_class_is_not_inflated_and_a_common_one_is_counted():
     rare, common = calibrated([0.99, 0.01]), calibrated([0.6, 0.4])
     assert count_calls(rare)[1] > 0.08
-    assert correct_shares(count_calls(rare), rare, 5000)[1] == pytest.approx(0.01, abs=0.01)
-    assert correct_shares(count_calls(common), common, 5000) == pytest.approx(count_calls(common))
+    assert correct(rare, 5000)[1] == pytest.approx(0.01, abs=0.01)
+    assert correct(common, 5000) == pytest.approx(count_calls(common))
 
 
 @given(st.integers(2, 5), st.integers(1, 50), st.floats(0.01, 3), st.floats(0, 1e6), st.integers(0, 99))
 def test_shares_add_up_to_one(classes, tokens, evenness, tiles, seed):
     rng = np.random.default_rng(seed)
     probabilities = np.rint(FULL * rng.dirichlet(evenness * rng.uniform(0.1, 1, classes), tokens)) / FULL
-    shares = correct_shares(count_calls(probabilities), probabilities, tiles)
+    shares = correct(probabilities, tiles)
     assert shares.sum() == pytest.approx(1) and shares.min() >= 0
 
 
-def test_a_small_certain_lesion_keeps_its_area_and_its_share():
+@pytest.mark.parametrize("sampled", [200**2, 400])
+def test_a_small_certain_lesion_keeps_its_area_and_its_share(monkeypatch, sampled):
+    monkeypatch.setattr(measure, "MAX_SAMPLED_TOKENS", sampled)
     tumour = np.full((200, 200), 0.1)
     tumour[51:54, 71:74] = 1
     areas = measure_areas(make_map(tumour), TILE_MM2)

@@ -61,10 +61,10 @@ def outlined_slide(path, lesion=LESION, seed=0):
     return annotate(path, ("stroma", TISSUE - lesion), ("tumour", lesion))
 
 
-def train_model(data, encoder=None, **options):
-    """The tiny network on tiles of 4 by 4 tokens. The file lies beside `data`."""
+def train_model(data, encoder=None, out=None, **options):
+    """The tiny network on tiles of 4 by 4 tokens. By default, the file lies beside `data`."""
     recipe = tiny.recipe(encoder=encoder or {}, head={"views": 0, "estimate_folds": 0})
-    out = data.with_name(f"{data.stem}.safetensors")
+    out = out or data.with_name(f"{data.stem}.safetensors")
     return train(data, out, recipe=recipe, patch_size=SIDE, at_mpp=0.5, device="cpu", **options)
 
 

@@ -100,9 +100,6 @@ def train(
         patches = open_data(data, options)
         if labels_per_class is not None and patches.classes:
             patches = patches.take(draw_labels(patches, labels_per_class, seed))
-            on_slides = patches.table["slide_key"]
-            drawn = [labels.within(patches.table[on_slides == labels.slide.key]) for labels in patches.drawn]
-            patches = replace(patches, drawn=tuple(drawn))
         options = options.at(patches.size_px, patches.mpp)
         pool = None if unlabelled is None else open_data(unlabelled, replace(options, tiles="all"))
         held_out = None if validation is None else open_data(validation, options.for_testing())

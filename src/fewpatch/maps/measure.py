@@ -53,17 +53,20 @@ def measure_shares(
         return tuple(class_mm2.tolist())
     step = math.ceil(math.sqrt(np.count_nonzero(counted) / MAX_SAMPLED_TOKENS))
     sample = levels[:, ::step, ::step][:, counted[::step, ::step]].T / FULL
-    return tuple(correct_shares(class_mm2 / class_mm2.sum(), sample, class_mm2.sum() / tile_mm2).tolist())
+    # Counted on every token, since a sample can miss a small lesion.
+    certain = np.array([np.count_nonzero((layer >= CERTAIN * FULL) & counted) for layer in levels]) / counted.sum()
+    return tuple(correct_shares(class_mm2 / class_mm2.sum(), sample, certain, class_mm2.sum() / tile_mm2).tolist())
 
 
-def correct_shares(counted: Floats, probabilities: Floats, tiles: float) -> Floats:
+def correct_shares(counted: Floats, probabilities: Floats, certain: Floats, tiles: float) -> Floats:
     """The classes' shares, less the false alarms that inflate a rare class. The map itself is never changed.
 
     Heads are trained as if all classes were equally common. Where one is rare, most of its calls are mistakes, and
     its true share is better told by expectation-maximisation over the `probabilities` (tokens, classes), as in Saerens
     et al. (2002). That is noisier than counting for a common class or in little tissue, so there the count stands.
+    No class falls below the share on which it is `certain`.
     """
-    likeliest = np.maximum(estimate_priors(probabilities), (probabilities >= CERTAIN).mean(0))
+    likeliest = np.maximum(estimate_priors(probabilities), certain)
     trust = tiles / (tiles + HALF_CORRECTED_TILES) * (1 - likeliest / RARE_BELOW).clip(min=0)
     lowered = counted - trust * (counted - likeliest).clip(min=0)
     gaining = (likeliest - counted).clip(min=0)

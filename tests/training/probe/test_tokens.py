@@ -10,6 +10,7 @@ from PIL import Image
 from fewpatch.commands.load import load
 from fewpatch.inference.classify import classify
 from fewpatch.patches.options import SlideOptions
+from fewpatch.patches.splits import draw_labels
 from fewpatch.training.probe import tokens
 
 pytestmark = pytest.mark.slow
@@ -77,15 +78,20 @@ def test_outlines_on_a_picture_teach(tmp_path, unseen):
     assert score(made.train_model(path.parent, mpp=0.5).model, unseen) > 0.9
 
 
-def test_a_budget_of_labels_holds_for_tokens_too(slide, monkeypatch):
-    seen = []
-    monkeypatch.setattr(
-        "fewpatch.training.fit.fit_token_head", lambda *given: seen.append(given[2]) or tokens.fit_token_head(*given)
-    )
-    model = made.train_model(made.annotate(slide, ("stroma", TISSUE), ("tumour", TAUGHT)), labels_per_class=3).model
-    table, shapes = seen[0].table, seen[0].drawn[0].shapes
-    assert model.token_head and len(table) == 6 and {shape.label for shape in shapes} == {"stroma", "tumour"}
-    for shape in shapes:
+@pytest.mark.parametrize("how", ["budget", "split in Python"])
+def test_patches_that_are_left_out_teach_no_token(slide, monkeypatch, how):
+    seen, gather = [], tokens._gather_tokens
+    monkeypatch.setattr(tokens, "_gather_tokens", lambda *given: seen.append(given[1:3]) or gather(*given))
+    data = made.annotate(slide, ("stroma", TISSUE), ("tumour", TAUGHT))
+    if how == "budget":
+        model = made.train_model(data, labels_per_class=3).model
+    else:
+        patches = load(data, size_px=SIDE)
+        model = made.train_model(patches.take(draw_labels(patches, 3, 0)), out=slide.with_name("model")).model
+    (((labels,), patches),) = seen
+    table = patches.table
+    assert model.token_head and len(table) == 6 and {shape.label for shape in labels.shapes} == {"stroma", "tumour"}
+    for shape in labels.shapes:
         x, y = table.loc[table["label"] == shape.label, ["x", "y"]].to_numpy().T
         assert shapely.union_all(shapely.box(x, y, x + SIDE, y + SIDE)).covers(shape.geometry)
 

@@ -69,7 +69,7 @@ def cut_slides(data: Path, rows: pd.DataFrame, options: DataOptions, problems: P
                 unchecked -= len(table) if check_all else 0
                 tables.append(_drop_unreadable(slide, table, size_px, check_all, problems))
                 slides.append(slide)
-                drawn.append(labels)
+                drawn.append(replace(labels, patch_count=int((tables[-1]["label"] != "").sum())))
             advance(1)
     if not slides:
         return []

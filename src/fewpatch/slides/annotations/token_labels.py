@@ -22,12 +22,16 @@ _INSET_PX = 1e-3  # an outline that runs along a token's border does not touch t
 
 @dataclass(frozen=True, eq=False)
 class SlideLabels:
-    """What was drawn on a slide whose tiles have the side `extent`. `unannotated` is the class of all else, if any."""
+    """What was drawn on a slide whose tiles have the side `extent`. `unannotated` is the class of all else, if any.
+
+    `patch_count` is how many labelled patches the slide gave.
+    """
 
     slide: Slide
     annotations: Annotations
     extent: int
     unannotated: str | None = None
+    patch_count: int = 0
 
     @cached_property
     def shapes(self) -> list[Region]:
@@ -50,7 +54,12 @@ class SlideLabels:
         return shapely.STRtree([*(shape.geometry for shape in self.shapes), *drawn])
 
     def within(self, tiles: pd.DataFrame) -> "SlideLabels":
-        """Only the parts of shapes that lie in the tiles (`x`, `y`, `region`) which they gave."""
+        """What may be learned with these of the slide's labelled patches (`x`, `y`, `region`).
+
+        If some were left out, for a budget or a test, that is only the parts of shapes within the patches they gave.
+        """
+        if len(tiles) >= self.patch_count:
+            return self
         boxes = pd.Series(shapely.box(tiles["x"], tiles["y"], tiles["x"] + self.extent, tiles["y"] + self.extent))
         allowed = {region: shapely.union_all(own) for region, own in boxes.groupby(tiles["region"].to_numpy())}
         parts = [

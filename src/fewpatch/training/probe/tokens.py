@@ -46,8 +46,12 @@ def fit_token_head(encoder: Encoder, known: FeatureSet, patches: PatchSet, devic
     """None for an encoder with no spatial features. `known` has the features of some or all of the labelled patches."""
     if not encoder.token_side:
         return None
-    on_slides = set(patches.table["slide_key"])
-    drawn = [labels for labels in patches.drawn if labels.slide.key in on_slides]
+    on_slides = patches.table.groupby("slide_key").indices
+    drawn = [
+        labels.within(patches.table.iloc[on_slides[labels.slide.key]])
+        for labels in patches.drawn
+        if labels.slide.key in on_slides
+    ]
     parts = [_gather_patches(encoder, known, drawn, patches.classes), *_gather_tokens(encoder, drawn, patches, device)]
     pairs, weights, groups = (
         np.concatenate(column) for column in zip(*(vars(part).values() for part in parts), strict=True)
