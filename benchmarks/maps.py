@@ -24,6 +24,7 @@ from sklearn.ensemble import RandomForestClassifier
 
 import fewpatch
 from fewpatch.maps.outlines import outlines
+from fewpatch.maps.scan_files import read_scan
 from fewpatch.slides.annotations.qupath import write_features
 
 TILE_PX, LABELS, FOREST_PIXELS = 160, 50, 20_000
@@ -129,7 +130,8 @@ def run_fewpatch(model, slides, out, fields, classes):
     numbers, calls = np.array([1 + classes.index(name) for name in model.classes]), []
     for field in fields:
         levels = tifffile.imread(out / field.name / "probabilities.ome.tif")[:-1]
-        calls.append(enlarge(np.where(levels.any(0), numbers[levels.argmax(0)], 0), 16, field))
+        step = round(read_scan(out / field.name).map.step)
+        calls.append(enlarge(np.where(levels.any(0), numbers[levels.argmax(0)], 0), step, field))
     return calls, [table[f"share_{classes[0]}"][field.name] for field in fields]
 
 

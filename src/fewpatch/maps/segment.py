@@ -23,6 +23,7 @@ from fewpatch.slides.tissue import NoTissue, find_tissue
 from fewpatch.slides.tokens import TokenGrid, Window
 
 TILE_MODEL_SIDE = 10  # a model with no token head fills a grid of this many squares to a tile, to be clipped to tissue
+SPLIT_ABOVE_UM = 12  # a coarser token is mapped as 2 by 2, so that outlines and the tissue's edge stay fine
 BLOCK_TOKENS = 512  # the map is made a block at a time, so that memory does not grow with the slide
 _EXTRA_WEIGHT = 1e-3  # an extra tile only fills what no regular one covers
 
@@ -41,6 +42,8 @@ def lay_tokens(slide: Slide, model: Model) -> TokenGrid:
     """The grid of the model's map on this slide."""
     extent = to_level0_px(slide, model.size_px, require_mpp(model))
     side = model.encoder.token_side if model.token_head else TILE_MODEL_SIDE
+    if model.token_head and extent * slide.mpp > SPLIT_ABOVE_UM * side and extent >= 2 * side:
+        side *= 2
     return TokenGrid(extent / min(side, extent), slide.width, slide.height, slide.mpp)
 
 
@@ -106,16 +109,18 @@ class _Joiner:
     is_extra: Mask
     side: int
 
+    @property
+    def split(self) -> int:
+        """How many of the map's squares lie along one of the encoder's tokens."""
+        return 1 if self.found.tokens is None else self.side // self.found.tokens.shape[1]
+
     def join(self, window: Window) -> npt.NDArray[np.uint8]:
         """The levels of one block of the map, (classes + 1, rows, columns). They are 0 where no tile could be read."""
-        classes, margin = (
-            self.found.probabilities.shape[1],
-            math.ceil(3 * CONTEXT_TOKENS),
-        )  # as far as the mixing reaches
+        classes, margin = self.found.probabilities.shape[1], math.ceil(3 * CONTEXT_TOKENS * self.split)
         values, known = self._average_tiles(window, margin)
         logits = values[..., :classes]
         if self.found.tokens is not None:
-            logits = mix_with_neighbours(logits, known)
+            logits = mix_with_neighbours(logits, known, self.split)
         inner = np.s_[margin:-margin, margin:-margin]
         channels = np.concatenate([softmax(logits[inner], axis=2), values[inner][..., -1:] > 0.5], axis=2)
         return np.asarray(np.rint(FULL * channels) * known[inner][..., None], np.uint8).transpose(2, 0, 1)
@@ -128,9 +133,11 @@ class _Joiner:
         height, width = (part.stop - part.start + 2 * border for part in window)
         near = (rows >= 0) & (rows <= height - side) & (columns >= 0) & (columns <= width - side) & self.found.valid
         tiles = np.flatnonzero(near)
-        own = np.log(self.found.probabilities[tiles].clip(1e-12))[:, None, None]
         stack = np.ones((len(tiles), side, side, classes + 2), np.float32)
-        stack[..., :classes] = own if self.found.tokens is None else self.found.tokens[tiles]
+        if self.found.tokens is None:
+            stack[..., :classes] = np.log(self.found.probabilities[tiles].clip(1e-12))[:, None, None]
+        else:
+            stack[..., :classes] = self.found.tokens[tiles].repeat(self.split, 1).repeat(self.split, 2)
         stack[..., -2] = (self.found.ood[tiles] > 1)[:, None, None]
         ramp = np.minimum(np.arange(side) + 1, side - np.arange(side))  # where tiles overlap, their middles count most
         stack *= np.outer(ramp, ramp)[..., None].astype(np.float32)

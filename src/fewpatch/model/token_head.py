@@ -25,13 +25,20 @@ class TokenHead(nn.Module):
         self.register_buffer("bias", bias)
 
 
-def mix_with_neighbours(values: npt.NDArray[np.float32], known: Mask) -> npt.NDArray[np.float32]:
-    """Give each token of (rows, columns, channels) its context, from the tokens that are `known`."""
+def mix_with_neighbours(values: npt.NDArray[np.float32], known: Mask, split: int = 1) -> npt.NDArray[np.float32]:
+    """Give each token of (rows, columns, channels) its context, from the tokens that are `known`.
+
+    Where each token was repeated over `split` by `split` squares, their own values are interpolated too.
+    """
+    own = values if split == 1 else _smooth_known(values, known, split / 3)
+    return np.asarray(OWN_SHARE * own + (1 - OWN_SHARE) * _smooth_known(values, known, split * CONTEXT_TOKENS))
+
+
+def _smooth_known(values: npt.NDArray[np.float32], known: Mask, sigma: float) -> npt.NDArray[np.float32]:
     from scipy.ndimage import gaussian_filter
 
     weights = known[..., None].astype(np.float32)
     sums, totals = (
-        gaussian_filter(part, CONTEXT_TOKENS, mode="constant", truncate=3, axes=(0, 1))
-        for part in (values * weights, weights)
+        gaussian_filter(part, sigma, mode="constant", truncate=3, axes=(0, 1)) for part in (values * weights, weights)
     )
-    return np.asarray(OWN_SHARE * values + (1 - OWN_SHARE) * sums / totals.clip(min=1e-12))
+    return np.asarray(sums / totals.clip(min=1e-12))

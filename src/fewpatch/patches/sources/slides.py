@@ -49,7 +49,8 @@ def cut_slides(data: Path, rows: pd.DataFrame, options: DataOptions, problems: P
         with problems.one_input():
             slide = open_listed_slide(source, mpp, options.fallback_mpp)
             listed.append((slide, own_rows if is_whole else place_rows(slide, own_rows)))
-    size_px, at_mpp = choose_field_of_view(listed, options.field_of_view)
+    outlined = options.tiles == "labelled" and bool(annotation_files.matched)
+    size_px, at_mpp = choose_field_of_view(listed, options.field_of_view, outlined)
     for slide, own_rows in listed:
         with problems.one_input():
             opened.append((slide, lay_grid(slide, size_px, at_mpp), own_rows))
