@@ -42,6 +42,17 @@ def test_a_lesion_off_the_diagonal_lands_in_its_place(outlined, lesion_slide, en
     assert found.centroid.distance(LESION.centroid) < made.TOKEN
 
 
+def test_coarse_tokens_are_split_with_no_shift_and_no_seams(fine, lesion_slide, monkeypatch):
+    whole = segment(fine, lesion_slide).map
+    monkeypatch.setattr(segmenting, "SPLIT_ABOVE_UM", 7)
+    split = segment(fine, lesion_slide).map
+    assert split.grid.step == whole.grid.step / 2 and mapped(split).equals(TISSUE)
+    assert dice(mapped(split, "tumour"), LESION) >= dice(mapped(whole, "tumour"), LESION)
+    assert mapped(split, "tumour").centroid.distance(mapped(whole, "tumour").centroid) < made.TOKEN / 4
+    monkeypatch.setattr(segmenting, "BLOCK_TOKENS", 7)
+    np.testing.assert_allclose(segment(fine, lesion_slide).map.levels.astype(int), split.levels, atol=1)
+
+
 @pytest.mark.parametrize("stride", [None, 48, 27])
 def test_tissue_is_mapped_once_whatever_the_stride(fine, lesion_slide, stride):
     tissue_map = segment(fine, lesion_slide, stride).map

@@ -1,6 +1,7 @@
 """Every kind of label gives a fine map of another generated slide."""
 
 import made_maps as made
+import made_slides
 import numpy as np
 import pytest
 import shapely
@@ -76,6 +77,15 @@ def test_outlines_on_a_picture_teach(tmp_path, unseen):
     Image.fromarray(made.paint(stroma=TISSUE, tumour=TAUGHT)).save(path)
     made.annotate(path, ("stroma", TISSUE), ("tumour", TAUGHT))
     assert score(made.train_model(path.parent, mpp=0.5).model, unseen) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("options", "size_px"),
+    [({"mpp": 1}, 80), ({"mpp": 0.55}, 160), ({"mpp": 1, "at_mpp": 1}, 160), ({"mpp": 1, "tiles": "all"}, 160)],
+)
+def test_coarse_outlined_slides_get_smaller_patches(tmp_path, options, size_px):
+    path = made_slides.write_slide(tmp_path / "coarse.tif", made_slides.picture(["ab" * 4] * 8), mpp=None)
+    assert load(made.annotate(path, ("stroma", TISSUE)), **options).size_px == size_px
 
 
 @pytest.mark.parametrize("how", ["budget", "split in Python"])

@@ -13,6 +13,7 @@ from fewpatch.patches.tables.positions import Frame
 from fewpatch.slides.slide import Slide
 
 MAX_LABELLED_SIZE_PX = 2048
+COARSE_MPP = 0.75
 _ROUNDING_PX = 0.71  # the most by which a side differs from its patch size, once it is whole pixels of a level
 
 Listed = tuple[Slide, pd.DataFrame]
@@ -57,15 +58,13 @@ def _check_calibration(slide: Slide, frame: Frame) -> None:
 def choose_field_of_view(listed: Sequence[Listed], wanted: FieldOfView, outlined: bool) -> tuple[int, float]:
     """The patch size and µm/px for slides and their `place_rows`: those wanted, else those that were labelled.
 
-    Coarse slides that are `outlined` get the default's field in µm, since finer tokens follow outlines better.
+    Coarse slides that are `outlined` get half the default size, whose finer tokens follow outlines better.
     """
     at_mpp = wanted.mpp or _choose_mpp(listed)
     if wanted.size_px:
         return wanted.size_px, at_mpp
-    if outlined and not wanted.mpp and all((rows["x"] < 0).all() for _, rows in listed):
-        return int(
-            np.clip(2 * round(DEFAULT_SIZE_PX / 2 * DEFAULT_MPP / at_mpp), DEFAULT_SIZE_PX / 2, DEFAULT_SIZE_PX)
-        ), at_mpp
+    if outlined and not wanted.mpp and at_mpp >= COARSE_MPP and all((rows["x"] < 0).all() for _, rows in listed):
+        return DEFAULT_SIZE_PX // 2, at_mpp
     votes = Counter[int]()
     for slide, rows in listed:
         for extent, count in rows["extent"][rows["extent"] > 0].value_counts().items():
