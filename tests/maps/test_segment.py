@@ -47,7 +47,7 @@ def test_coarse_tokens_are_split_with_no_shift_and_no_seams(fine, lesion_slide, 
     monkeypatch.setattr(segmenting, "SPLIT_ABOVE_UM", 7)
     split = segment(fine, lesion_slide).map
     assert split.grid.step == whole.grid.step / 2 and mapped(split).equals(TISSUE)
-    assert dice(mapped(split, "tumour"), LESION) >= dice(mapped(whole, "tumour"), LESION)
+    assert dice(mapped(split, "tumour"), LESION) > 0.95
     assert mapped(split, "tumour").centroid.distance(mapped(whole, "tumour").centroid) < made.TOKEN / 4
     monkeypatch.setattr(segmenting, "BLOCK_TOKENS", 7)
     np.testing.assert_allclose(segment(fine, lesion_slide).map.levels.astype(int), split.levels, atol=1)
