@@ -129,10 +129,14 @@ def run_fewpatch(model, slides, out, fields, classes):
     table = fewpatch.predict(model, slides, out, mpp=1).table.set_index("slide")
     numbers, calls = np.array([1 + classes.index(name) for name in model.classes]), []
     for field in fields:
+        if table["status"][field.name] != "done":  # all its tissue counts as missed
+            print(table["error"][field.name])
+            calls.append(np.zeros_like(field.mask))
+            continue
         levels = tifffile.imread(out / field.name / "probabilities.ome.tif")[:-1]
         step = round(read_scan(out / field.name).map.step)
         calls.append(enlarge(np.where(levels.any(0), numbers[levels.argmax(0)], 0), step, field))
-    return calls, [table[f"share_{classes[0]}"][field.name] for field in fields]
+    return calls, table[f"share_{classes[0]}"].astype(float)[[field.name for field in fields]].tolist()
 
 
 def run_forest(train, masks, test, rng):
@@ -165,7 +169,9 @@ def score(fields, calls, shares=None):
     true = counts[scored, 0].sum(1) / counts[scored].sum((1, 2))
     found = counts[scored, :, 1].sum(1) / counts[scored, :, 1:].sum((1, 2)).clip(min=1)
     figures = {"dice": np.mean(dice), "first class": dice[0], "error": 100 * np.abs(found - true).mean()}
-    return figures | ({"table error": 100 * np.abs(np.array(shares)[scored] - true).mean()} if shares else {})
+    return figures | (
+        {"table error": 100 * np.nanmean(np.abs(np.array(shares, float)[scored] - true))} if shares else {}
+    )
 
 
 def main():

@@ -44,7 +44,7 @@ def test_a_lesion_off_the_diagonal_lands_in_its_place(outlined, lesion_slide, en
 
 def test_coarse_tokens_are_split_with_no_shift_and_no_seams(fine, lesion_slide, monkeypatch):
     whole = segment(fine, lesion_slide).map
-    monkeypatch.setattr(segmenting, "SPLIT_ABOVE_UM", 7)
+    monkeypatch.setattr("fewpatch.model.token_head.SPLIT_ABOVE_UM", 7)
     split = segment(fine, lesion_slide).map
     assert split.grid.step == whole.grid.step / 2 and mapped(split).equals(TISSUE)
     assert dice(mapped(split, "tumour"), LESION) > 0.95

@@ -60,7 +60,8 @@ def test_a_resnet_in_bytes_gives_the_tokens_of_float32(settings):
 def test_context_comes_only_from_known_neighbours_as_a_loop_finds():
     rng = np.random.default_rng(0)
     values, known = rng.normal(size=(6, 9, 2)).astype(np.float32), rng.random((6, 9)) > 0.3
-    mixed, sigma = token_head.mix_with_neighbours(values, known), token_head.CONTEXT_TOKENS
+    sigma = 1
+    mixed = token_head.mix_with_neighbours(values, known, sigma)
     for row, column in np.argwhere(known):
         total, weights = 0, 0
         for y, x in itertools.product(range(6), range(9)):

@@ -14,7 +14,7 @@ from fewpatch.maps.heatmap import Heatmap
 from fewpatch.maps.scan_files import ScanSettings
 from fewpatch.maps.tissue_map import FULL, TissueMap, split_blocks
 from fewpatch.model.model import Model
-from fewpatch.model.token_head import CONTEXT_TOKENS, mix_with_neighbours
+from fewpatch.model.token_head import CONTEXT_SQUARES, choose_split, mix_with_neighbours
 from fewpatch.patches.patchset import Mask
 from fewpatch.patches.sources.slides import lay_grid, tiles_at
 from fewpatch.slides.slide import Slide
@@ -23,7 +23,6 @@ from fewpatch.slides.tissue import NoTissue, find_tissue
 from fewpatch.slides.tokens import TokenGrid, Window
 
 TILE_MODEL_SIDE = 10  # a model with no token head fills a grid of this many squares to a tile, to be clipped to tissue
-SPLIT_ABOVE_UM = 12  # a coarser token is mapped as 2 by 2, so that outlines and the tissue's edge stay fine
 BLOCK_TOKENS = 512  # the map is made a block at a time, so that memory does not grow with the slide
 _EXTRA_WEIGHT = 1e-3  # an extra tile only fills what no regular one covers
 
@@ -41,10 +40,10 @@ class Segmentation:
 def lay_tokens(slide: Slide, model: Model) -> TokenGrid:
     """The grid of the model's map on this slide."""
     extent = to_level0_px(slide, model.size_px, require_mpp(model))
-    side = model.encoder.token_side if model.token_head else TILE_MODEL_SIDE
-    if model.token_head and extent * slide.mpp > SPLIT_ABOVE_UM * side and extent >= 2 * side:
-        side *= 2
-    return TokenGrid(extent / min(side, extent), slide.width, slide.height, slide.mpp)
+    side = TILE_MODEL_SIDE
+    if model.token_head:
+        side = model.encoder.token_side * choose_split(model.size_px * require_mpp(model) / model.encoder.token_side)
+    return TokenGrid(extent / side, slide.width, slide.height, slide.mpp)
 
 
 def segment_slide(
@@ -116,11 +115,11 @@ class _Joiner:
 
     def join(self, window: Window) -> npt.NDArray[np.uint8]:
         """The levels of one block of the map, (classes + 1, rows, columns). They are 0 where no tile could be read."""
-        classes, margin = self.found.probabilities.shape[1], math.ceil(3 * CONTEXT_TOKENS * self.split)
+        classes, margin = self.found.probabilities.shape[1], math.ceil(3 * CONTEXT_SQUARES)
         values, known = self._average_tiles(window, margin)
         logits = values[..., :classes]
         if self.found.tokens is not None:
-            logits = mix_with_neighbours(logits, known, self.split)
+            logits = mix_with_neighbours(logits, known, CONTEXT_SQUARES, self.split)
         inner = np.s_[margin:-margin, margin:-margin]
         channels = np.concatenate([softmax(logits[inner], axis=2), values[inner][..., -1:] > 0.5], axis=2)
         return np.asarray(np.rint(FULL * channels) * known[inner][..., None], np.uint8).transpose(2, 0, 1)

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from fewpatch.patches.patchset import Mask
 
 OWN_SHARE = 0.3  # of a token's logits; the rest is the Gaussian mean of its neighbourhood
-CONTEXT_TOKENS = 1.0  # that Gaussian's standard deviation
+CONTEXT_SQUARES = 1.5  # that Gaussian's standard deviation, in squares of the map
+SPLIT_ABOVE_UM = 12
 
 
 class TokenHead(nn.Module):
@@ -25,13 +26,20 @@ class TokenHead(nn.Module):
         self.register_buffer("bias", bias)
 
 
-def mix_with_neighbours(values: npt.NDArray[np.float32], known: Mask, split: int = 1) -> npt.NDArray[np.float32]:
-    """Give each token of (rows, columns, channels) its context, from the tokens that are `known`.
+def choose_split(token_um: float) -> int:
+    """The map's squares along a token's side. A coarse token has 2 by 2, so that outlines stay fine."""
+    return 2 if token_um > SPLIT_ABOVE_UM else 1
 
-    Where each token was repeated over `split` by `split` squares, their own values are interpolated too.
+
+def mix_with_neighbours(
+    values: npt.NDArray[np.float32], known: Mask, sigma: float, repeats: int = 1
+) -> npt.NDArray[np.float32]:
+    """Give each place of (rows, columns, channels) its context, from those within about `sigma` that are `known`.
+
+    Where each token stands `repeats` times along both axes, the places' own values are interpolated too.
     """
-    own = values if split == 1 else _smooth_known(values, known, split / 3)
-    return np.asarray(OWN_SHARE * own + (1 - OWN_SHARE) * _smooth_known(values, known, split * CONTEXT_TOKENS))
+    own = values if repeats == 1 else _smooth_known(values, known, repeats / 3)
+    return np.asarray(OWN_SHARE * own + (1 - OWN_SHARE) * _smooth_known(values, known, sigma))
 
 
 def _smooth_known(values: npt.NDArray[np.float32], known: Mask, sigma: float) -> npt.NDArray[np.float32]:

@@ -15,7 +15,7 @@ from fewpatch.inference.features import FLOAT16_MAX, Features, stream_tokens
 from fewpatch.inference.projection import FITTED_ROWS, Embeddings, FeatureSet, ProjectionSettings, fit_projection
 from fewpatch.model.encoder import Encoder
 from fewpatch.model.pixels import undo_symmetry
-from fewpatch.model.token_head import TokenHead, mix_with_neighbours
+from fewpatch.model.token_head import CONTEXT_SQUARES, TokenHead, choose_split, mix_with_neighbours
 from fewpatch.patches.patchset import PatchSet, Rows
 from fewpatch.patches.readers import join_sets
 from fewpatch.patches.sources.slides import patches_at
@@ -28,9 +28,9 @@ from fewpatch.training.weights import balance_weights
 MAX_TILES = 512  # that are encoded for their tokens, each once as it is and once rotated and restained
 TOKENS_PER_TILE = 32
 UNLABELLED_PER_TILE = 4  # more tokens, which only shape the projection
-PENALTY_C = 20  # scikit-learn's C, times the root of the weight of all labels
+PENALTY_C = 40  # scikit-learn's C, times the root of the weight of all labels
 CALIBRATION_FOLDS = 3
-_PROJECTION = ProjectionSettings(dimensions=128)
+_PROJECTION = ProjectionSettings(dimensions=384)
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,11 +102,9 @@ def _gather_tokens(
         [patches_at(drawn[owner].slide, own["x"], own["y"], patches.size_px, patches.mpp) for owner, own in on_slides]
     )
     ids = patches.table.drop_duplicates("slide_key").set_index("slide_key").loc[tiles.table["slide_key"]]
-    groups, side, rng = (
-        _name_groups(ids.assign(key=tiles.table["key"].to_numpy())),
-        encoder.token_side,
-        np.random.default_rng(0),
-    )
+    groups = _name_groups(ids.assign(key=tiles.table["key"].to_numpy()))
+    side, rng = encoder.token_side, np.random.default_rng(0)
+    sigma = CONTEXT_SQUARES / choose_split(patches.size_px * patches.mpp / side)
     streams = (stream_tokens(encoder, version, device) for version in (tiles, augment_copies(tiles, 1)))
     with progress("Embedding tokens", len(tiles)) as advance:
         for place, group, plain, rotated in zip(chosen.itertuples(), groups, *streams, strict=True):
@@ -120,7 +118,7 @@ def _gather_tokens(
             rows = np.union1d(np.flatnonzero(weights.any(1)), rng.integers(side**2, size=UNLABELLED_PER_TILE))
             upright = undo_symmetry(rotated[None], 1)[0]
             both = torch.cat([plain, upright]).permute(1, 2, 0).numpy()
-            pairs = mix_with_neighbours(both, np.ones((side, side), bool)).reshape(side**2, 2, -1)[rows]
+            pairs = mix_with_neighbours(both, np.ones((side, side), bool), sigma).reshape(side**2, 2, -1)[rows]
             yield _Examples(
                 pairs.clip(-FLOAT16_MAX, FLOAT16_MAX).astype(np.float16), weights[rows], np.full(len(rows), group)
             )
