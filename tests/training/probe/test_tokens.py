@@ -120,3 +120,13 @@ def test_the_unfamiliar_flag_is_the_same_with_and_without_slide_ids(tmp_path):
         table.write_text("\n".join([f"path,label,{heading}", *rows]), encoding="utf-8")
         flags.append(classify(made.train_model(table, mpp=0.5).model, other).unfamiliar.tolist())
     assert flags[0] == flags[1] and 0 < sum(flags[0]) < len(other)
+
+
+def test_the_likelier_half_of_each_bag_is_kept():
+    size, rng = tokens.TOKENS_PER_TILE, np.random.default_rng(0)
+    weights, logits = np.eye(3)[[2, 0]].repeat(size, 0), rng.normal(size=(2 * size, 3))
+    kept = tokens._keep_likelier_half(weights, logits)
+    for bag, target in enumerate([2, 0]):
+        rows = range(bag * size, (bag + 1) * size)
+        best = sorted(rows, key=lambda row: np.exp(logits[row, target]) / np.exp(logits[row]).sum())[size // 2 :]
+        assert np.flatnonzero(kept[:, target]).tolist() == sorted(best)

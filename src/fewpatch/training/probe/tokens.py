@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 import pandas as pd
 import torch
+from scipy.special import log_softmax
 
 from fewpatch.console import progress
 from fewpatch.inference.augmented_copies import augment_copies
@@ -26,6 +27,7 @@ from fewpatch.training.probe.classifier import fit_logistic, fit_temperature
 from fewpatch.training.weights import balance_weights
 
 MAX_TILES = 512  # that are encoded for their tokens, each once as it is and once rotated and restained
+MAX_BAGS = 256  # whole patches that are encoded again, for their tokens
 TOKENS_PER_TILE = 32
 UNLABELLED_PER_TILE = 4  # more tokens, which only shape the projection
 PENALTY_C = 40  # scikit-learn's C, times the root of the weight of all labels
@@ -52,41 +54,88 @@ def fit_token_head(encoder: Encoder, known: FeatureSet, patches: PatchSet, devic
         for labels in patches.drawn
         if labels.slide.key in on_slides
     ]
-    parts = [_gather_patches(encoder, known, drawn, patches.classes), *_gather_tokens(encoder, drawn, patches, device)]
-    pairs, weights, groups = (
-        np.concatenate(column) for column in zip(*(vars(part).values() for part in parts), strict=True)
-    )
-    if not weights.sum(0).all():  # a class has neither a token nor a whole patch
+    whole = _find_whole_patches(known.patches, drawn, patches.classes)
+    means = _gather_means(encoder, known, whole, patches.classes)
+    sure = _join([means, *_gather_tokens(encoder, drawn, patches, device)])
+    if not sure.weights.sum(0).all():  # a class has neither a token nor a whole patch
         return None
+    examples = _join([sure, *_gather_bags(encoder, known.patches.take(whole).with_classes(patches.classes), device)])
+    pairs, weights, first = examples.pairs, examples.weights, len(sure.pairs)
     copied = np.flatnonzero((pairs[:, 0] != pairs[:, 1]).any(1))
     projection = fit_projection(pairs[:, 0], pairs[copied[:: max(len(copied) // FITTED_ROWS, 1)]], _PROJECTION)
-    rows, targets = np.nonzero(weights)
-    embeddings = (torch.from_numpy(pairs).float() - projection.centre) @ projection.matrix
-    scale = float(embeddings.norm(dim=2).mean().clamp_min(1e-8))
-    balanced = (weights / weights.sum(0) * weights.sum() / len(patches.classes))[rows, targets]
-    weight, bias = _fit_calibrated(embeddings[rows].numpy() / scale, targets, balanced, groups[rows])
+    projected = (torch.from_numpy(pairs).float() - projection.centre) @ projection.matrix
+    scale = float(projected[:first].norm(dim=2).mean().clamp_min(1e-8))
+    embeddings = projected.numpy() / scale
+    if first < len(pairs):
+        weight, bias = _fit_weighted(embeddings[:first], _balance(sure.weights))
+        weights[first:] = _keep_likelier_half(weights[first:], embeddings[first:, 0] @ weight.T + bias)
+    weight, bias = _fit_calibrated(embeddings, _balance(weights), examples.groups, first)
     matrix = projection.matrix @ torch.from_numpy(weight.T / scale)
     return TokenHead(matrix, torch.from_numpy(bias) - projection.centre @ matrix)
 
 
-def _gather_patches(encoder: Encoder, known: FeatureSet, drawn: list[SlideLabels], classes: Sequence[str]) -> _Examples:
-    """A patch labelled as a whole teaches by its mean token, since any one token in it may be of another class."""
-    table = known.patches.table
+def _join(parts: Sequence[_Examples]) -> _Examples:
+    return _Examples(*(np.concatenate(column) for column in zip(*(vars(part).values() for part in parts), strict=True)))
+
+
+def _find_whole_patches(patches: PatchSet, drawn: list[SlideLabels], classes: Sequence[str]) -> Rows:
+    """The rows that were labelled as a whole, and not by a shape."""
     shapes = [(labels.slide.key, shape.id) for labels in drawn for shape in labels.shapes]
-    rows = np.flatnonzero(
-        ~pd.MultiIndex.from_frame(table[["slide_key", "region"]]).isin(shapes) & table["label"].isin(classes)
-    )
-    pairs = known.features[:, None].repeat(2, axis=1)
+    from_shapes = pd.MultiIndex.from_frame(patches.table[["slide_key", "region"]]).isin(shapes)
+    return np.flatnonzero(~from_shapes & patches.table["label"].isin(classes))
+
+
+def _weigh_patches(patches: PatchSet) -> Shares:
+    """(patches, classes). A patch weighs 1 on average, and within a class its slides are balanced."""
+    weights = np.zeros((len(patches), len(patches.classes)), np.float32)
+    if len(patches):
+        targets = patches.targets
+        in_class = balance_weights(patches) * np.bincount(targets)[targets] * len(set(targets)) / len(patches)
+        weights[np.arange(len(patches)), targets] = in_class
+    return weights
+
+
+def _gather_means(encoder: Encoder, known: FeatureSet, rows: Rows, classes: Sequence[str]) -> _Examples:
+    """A patch labelled as a whole teaches by its mean token, since any one token in it may be of another class."""
+    copies, whole = max(known.copies.shape[1], 1), known.patches.take(rows).with_classes(classes)
+    pairs = np.tile(known.features[:, None, None, encoder.token_columns], (1, copies, 2, 1))
     if len(known.copied):
-        pairs[known.copied, 1] = known.copies[:, 0]
-    weights = np.zeros((len(rows), len(classes)), np.float32)
-    if len(rows):
-        labelled = known.patches.take(rows).with_classes(classes)
-        counts = np.bincount(labelled.targets)[labelled.targets]
-        weights[np.arange(len(rows)), labelled.targets] = (
-            balance_weights(labelled) * counts * len(set(labelled.targets)) / len(rows)
-        )
-    return _Examples(pairs[rows][..., encoder.token_columns], weights, _name_groups(table.iloc[rows]))
+        pairs[known.copied, :, 1] = known.copies[..., encoder.token_columns]
+    return _Examples(
+        pairs[rows].reshape(-1, *pairs.shape[2:]),
+        _weigh_patches(whole).repeat(copies, 0) / np.float32(copies),
+        _name_groups(whole.table).repeat(copies),
+    )
+
+
+def _gather_bags(encoder: Encoder, whole: PatchSet, device: torch.device) -> Iterator[_Examples]:
+    """TOKENS_PER_TILE tokens from each of some whole patches. Half of a patch's tokens weigh as much as it does."""
+    if not len(whole):
+        return
+    turns = whole.table.reset_index(drop=True).sample(frac=1, random_state=0).groupby("label").cumcount()
+    whole = whole.take(np.sort(turns.sort_values(kind="stable").index[:MAX_BAGS]))
+    side, rng = encoder.token_side, np.random.default_rng(0)
+    bags = zip(stream_tokens(encoder, whole, device), _weigh_patches(whole), _name_groups(whole.table), strict=True)
+    for tokens, weights, group in bags:
+        if tokens is not None:
+            chosen = _add_context(tokens, whole)[np.resize(rng.permutation(side**2), TOKENS_PER_TILE)]
+            shares = np.tile(2 * weights / TOKENS_PER_TILE, (TOKENS_PER_TILE, 1))
+            yield _Examples(chosen[:, None].repeat(2, axis=1), shares, np.full(TOKENS_PER_TILE, group))
+
+
+def _keep_likelier_half(weights: Shares, logits: Embeddings) -> Shares:
+    """Multiple-instance learning: the half of each bag that looks most like its class is taken to be of that class."""
+    own = np.take_along_axis(log_softmax(logits, axis=1), weights.argmax(1)[:, None], axis=1)
+    ranks = own.reshape(-1, TOKENS_PER_TILE).argsort(1).argsort(1).reshape(-1, 1)
+    return np.asarray(weights * (ranks >= TOKENS_PER_TILE // 2))
+
+
+def _add_context(tokens: torch.Tensor, patches: PatchSet) -> Features:
+    """One tile's (width, side, side) tokens as rows, each mixed with its neighbours as it will be in a scan."""
+    side = tokens.shape[-1]
+    sigma = CONTEXT_SQUARES / choose_split(patches.size_px * (patches.mpp or 0) / side)
+    mixed = mix_with_neighbours(tokens.permute(1, 2, 0).numpy(), np.ones((side, side), bool), sigma)
+    return mixed.reshape(side**2, -1).clip(-FLOAT16_MAX, FLOAT16_MAX).astype(np.float16)
 
 
 def _gather_tokens(
@@ -104,7 +153,6 @@ def _gather_tokens(
     ids = patches.table.drop_duplicates("slide_key").set_index("slide_key").loc[tiles.table["slide_key"]]
     groups = _name_groups(ids.assign(key=tiles.table["key"].to_numpy()))
     side, rng = encoder.token_side, np.random.default_rng(0)
-    sigma = CONTEXT_SQUARES / choose_split(patches.size_px * patches.mpp / side)
     streams = (stream_tokens(encoder, version, device) for version in (tiles, augment_copies(tiles, 1)))
     with progress("Embedding tokens", len(tiles)) as advance:
         for place, group, plain, rotated in zip(chosen.itertuples(), groups, *streams, strict=True):
@@ -117,11 +165,8 @@ def _gather_tokens(
             weights = _thin_tokens(shares, rng) / math.sqrt(max(shares.sum(), 1))
             rows = np.union1d(np.flatnonzero(weights.any(1)), rng.integers(side**2, size=UNLABELLED_PER_TILE))
             upright = undo_symmetry(rotated[None], 1)[0]
-            both = torch.cat([plain, upright]).permute(1, 2, 0).numpy()
-            pairs = mix_with_neighbours(both, np.ones((side, side), bool), sigma).reshape(side**2, 2, -1)[rows]
-            yield _Examples(
-                pairs.clip(-FLOAT16_MAX, FLOAT16_MAX).astype(np.float16), weights[rows], np.full(len(rows), group)
-            )
+            pairs = _add_context(torch.cat([plain, upright]), patches).reshape(side**2, 2, -1)[rows]
+            yield _Examples(pairs, weights[rows], np.full(len(rows), group))
 
 
 def _choose_tiles(places: pd.DataFrame) -> pd.DataFrame:
@@ -147,25 +192,34 @@ def _name_groups(table: pd.DataFrame) -> npt.NDArray[np.str_]:
     return np.asarray(groups if groups.nunique() >= CALIBRATION_FOLDS else table["key"], str)
 
 
+def _balance(weights: Shares) -> Shares:
+    """The same total, shared equally among the classes."""
+    return np.asarray(weights / weights.sum(0) * weights.sum() / weights.shape[1])
+
+
+def _fit_weighted(embeddings: Embeddings, weights: Shares) -> tuple[Embeddings, Embeddings]:
+    """Weights (classes, dimensions) and biases, for embeddings (n, 2, dimensions) and their (n, classes) weights."""
+    rows, targets = np.nonzero(weights)
+    flat, c = embeddings[rows].reshape(2 * len(rows), -1), PENALTY_C / math.sqrt(weights.sum())
+    return fit_logistic(flat, targets.repeat(2), weights[rows, targets].repeat(2) / 2, c, weights.shape[1])
+
+
 def _fit_calibrated(
-    embeddings: Embeddings, targets: Rows, weights: Shares, groups: npt.NDArray[np.str_]
+    embeddings: Embeddings, weights: Shares, groups: npt.NDArray[np.str_], sure: int
 ) -> tuple[Embeddings, Embeddings]:
-    """Weights (classes, dimensions) and biases for embeddings (n, 2, dimensions), over a held-out temperature."""
-    classes = int(targets.max()) + 1
-
-    def fit_rows(rows: Rows) -> tuple[Embeddings, Embeddings]:
-        flat, c = embeddings[rows].reshape(2 * len(rows), -1), PENALTY_C / math.sqrt(weights[rows].sum())
-        return fit_logistic(flat, targets[rows].repeat(2), weights[rows].repeat(2) / 2, c, classes)
-
-    numbers, temperature = pd.factorize(groups, sort=True)[0], 1.0
+    """As `_fit_weighted`, over a temperature that is held out. Only the first `sure` examples set it."""
+    rows, targets = np.nonzero(weights)
+    numbers, temperature = pd.factorize(groups[rows], sort=True)[0], 1.0
     if numbers.max() > 0:
-        logits = np.zeros((len(targets), classes), np.float32)
+        logits = np.zeros((len(rows), weights.shape[1]), np.float32)
         for train, test in split_groups(targets, numbers, CALIBRATION_FOLDS, 0):
-            weight, bias = fit_rows(train)
-            logits[test] = embeddings[test, 0] @ weight.T + bias
+            seen = np.unique(rows[train])
+            weight, bias = _fit_weighted(embeddings[seen], weights[seen])
+            logits[test] = embeddings[rows[test], 0] @ weight.T + bias
         # Drawn by weight, so that the probabilities take all classes to be equally common, as the fit does.
-        chances = weights.astype(float) / weights.sum(dtype=float)
-        drawn = np.random.default_rng(0).choice(len(targets), len(targets), p=chances)
+        count = np.count_nonzero(rows < sure)
+        chances = _balance(weights[:sure])[rows[:count], targets[:count]].astype(float)
+        drawn = np.random.default_rng(0).choice(count, count, p=chances / chances.sum())
         temperature = fit_temperature(logits[drawn], targets[drawn])[0]
-    weight, bias = fit_rows(np.arange(len(targets)))
+    weight, bias = _fit_weighted(embeddings, weights)
     return weight / temperature, bias / temperature
