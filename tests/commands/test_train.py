@@ -65,7 +65,7 @@ def test_pretraining_matches_resolutions(tmp_path):
 def test_training_again_reuses_embeddings_and_gives_the_same_file(data, tmp_path, monkeypatch):
     first = train(data[1], tmp_path / "a", recipe=tiny.recipe(), labels_per_class=5)
     assert set(first.model.provenance["labels"].values()) == {5}
-    monkeypatch.setattr(embeddings, "choose_runtime", None)
+    monkeypatch.setattr(embeddings, "_write_shard", None)  # it follows any patch that is embedded anew
     assert (
         train(data[1], tmp_path / "b", recipe=tiny.recipe(), labels_per_class=5).path.read_bytes()
         == first.path.read_bytes()
