@@ -67,7 +67,8 @@ def test_export_gives_the_same_probabilities(tmp_path, kind, to):
 @pytest.mark.parametrize("to", ["onnx", "wsinfer", "timm"])
 def test_export_names_no_path_or_slide(trained, tmp_path, to):
     exported = export(trained, tmp_path, to=to)
-    private = ["private-study", "case-0-", "site-packages", "encoder.py", str(Path(__file__).parent), str(tmp_path)]
+    folders = Path(export.__code__.co_filename).parents[1], Path(__file__).parent, tmp_path
+    private = ["private-study", "case-0-", "site-packages", *map(str, folders)]
     for name in exported.files:
         data = contents(tmp_path / name)
         assert not [word for word in private if word.encode() in data], name
