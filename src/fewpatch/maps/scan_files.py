@@ -93,6 +93,11 @@ class Scan(Settings):
     colours: tuple[Colour, ...] = ()
     selection: str = ""  # a digest of the user's regions
     regions: tuple[MeasuredRegion, ...] = ()
+    runtime: str
+    tiles: int
+    unreadable_tiles: int
+    areas_mm2: tuple[float, ...]
+    file_bytes: dict[str, int]
 
     @property
     def areas(self) -> Areas:
@@ -108,12 +113,6 @@ class Scan(Settings):
     @property
     def class_colours(self) -> Sequence[Colour]:
         return self.colours or class_colours(len(self.method.classes))
-
-    runtime: str
-    tiles: int
-    unreadable_tiles: int
-    areas_mm2: tuple[float, ...]
-    file_bytes: dict[str, int]
 
     @property
     def origin(self) -> tuple[int, int]:

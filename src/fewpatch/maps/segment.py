@@ -137,7 +137,7 @@ class _Joiner:
             stack[..., :classes] = np.log(self.found.probabilities[tiles].clip(1e-12))[:, None, None]
         else:
             stack[..., :classes] = self.found.tokens[tiles].repeat(self.split, 1).repeat(self.split, 2)
-        stack[..., -2] = (self.found.ood[tiles] > 1)[:, None, None]
+        stack[..., -2] = self.found.unfamiliar[tiles, None, None]
         ramp = np.minimum(np.arange(side) + 1, side - np.arange(side))  # where tiles overlap, their middles count most
         stack *= np.outer(ramp, ramp)[..., None].astype(np.float32)
         stack[self.is_extra[tiles]] *= _EXTRA_WEIGHT

@@ -54,12 +54,13 @@ def fit_token_head(encoder: Encoder, known: FeatureSet, patches: PatchSet, devic
         for labels in patches.drawn
         if labels.slide.key in on_slides
     ]
-    whole = _find_whole_patches(known.patches, drawn, patches.classes)
-    means = _gather_means(encoder, known, whole, patches.classes)
+    rows = _find_whole_patches(known.patches, drawn, patches.classes)
+    whole = known.patches.take(rows).with_classes(patches.classes)
+    means = _gather_means(encoder, known, rows, whole)
     sure = _join([means, *_gather_tokens(encoder, drawn, patches, device)])
     if not sure.weights.sum(0).all():  # a class has neither a token nor a whole patch
         return None
-    examples = _join([sure, *_gather_bags(encoder, known.patches.take(whole).with_classes(patches.classes), device)])
+    examples = _join([sure, *_gather_bags(encoder, whole, device)])
     pairs, weights, first = examples.pairs, examples.weights, len(sure.pairs)
     copied = np.flatnonzero((pairs[:, 0] != pairs[:, 1]).any(1))
     projection = fit_projection(pairs[:, 0], pairs[copied[:: max(len(copied) // FITTED_ROWS, 1)]], _PROJECTION)
@@ -95,9 +96,9 @@ def _weigh_patches(patches: PatchSet) -> Shares:
     return weights
 
 
-def _gather_means(encoder: Encoder, known: FeatureSet, rows: Rows, classes: Sequence[str]) -> _Examples:
+def _gather_means(encoder: Encoder, known: FeatureSet, rows: Rows, whole: PatchSet) -> _Examples:
     """A patch labelled as a whole teaches by its mean token, since any one token in it may be of another class."""
-    copies, whole = max(known.copies.shape[1], 1), known.patches.take(rows).with_classes(classes)
+    copies = max(known.copies.shape[1], 1)
     pairs = np.tile(known.features[:, None, None, encoder.token_columns], (1, copies, 2, 1))
     if len(known.copied):
         pairs[known.copied, :, 1] = known.copies[..., encoder.token_columns]
