@@ -1,4 +1,5 @@
 from .commands.cache import manage_cache as manage_cache
+from .commands.classify import classify as classify
 from .commands.compare import compare as compare
 from .commands.demo import demo as demo
 from .commands.embed import embed as embed
@@ -18,7 +19,6 @@ from .commands.view import view as view
 from .errors import FewpatchError as FewpatchError
 from .errors import InputError as InputError
 from .executors import Executor as Executor
-from .inference.classify import classify as classify
 from .model.model import Model as Model
 from .model.model import load_model as load_model
 from .patches.options import SlideOptions as SlideOptions

@@ -1,15 +1,18 @@
 """`fewpatch.load`."""
 
+import numpy.typing as npt
+
 from fewpatch.patches.field_of_view import FieldOfView
-from fewpatch.patches.loading import Data, open_data
+from fewpatch.patches.loading import AnyData, attach_labels, open_data
 from fewpatch.patches.options import DataOptions, SlideOptions, Tiles
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.storage.files import PathLike
 
 
 def load(
-    data: Data,
+    data: AnyData,
     *,
+    labels: npt.ArrayLike | None = None,
     mpp: float | None = None,
     size_px: int | None = None,
     at_mpp: float | None = None,
@@ -24,6 +27,9 @@ def load(
 
     Args:
         data: A folder, an image, a label table, a PCam split or a slide; or a PatchSet, to fit it anew.
+            Or images in memory: PIL images, or arrays or tensors of RGB, as integers in 0..255 or floats in 0..1.
+            Or a data frame with a label table's columns, in which images may stand in place of paths.
+        labels: A class for each image, where `data` is images in memory or a list of image files.
         mpp: The µm/px of files that state none.
         size_px: The side of a patch, in pixels at `at_mpp`. None keeps the commonest, or takes 160 on slides.
         at_mpp: The µm/px to work at. None keeps the commonest, or takes 0.5 on slides.
@@ -45,4 +51,5 @@ def load(
         >>> pixels = patches.read([0, 1])
     """
     field_of_view = FieldOfView(size_px, at_mpp, whole)
-    return open_data(data, DataOptions(mpp, field_of_view, patients, slide_options, 0, tiles, skip_bad, quiet))
+    options = DataOptions(mpp, field_of_view, patients, slide_options, 0, tiles, skip_bad, quiet)
+    return open_data(attach_labels(data, labels), options)

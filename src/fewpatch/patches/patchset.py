@@ -1,5 +1,6 @@
 """PatchSet: a table of patches and the means to read their pixels."""
 
+import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -51,7 +52,7 @@ class PatchSet:
     | `label` | A class name, or "" |
     | `slide`, `patient` | Ids that keep related patches on one side of a split |
     | `region` | The annotation that gave the label, unique within its slide |
-    | `source` | The absolute path of the file that holds the pixels |
+    | `source` | The absolute path of the file that holds the pixels, or "" for an image in memory |
     | `x`, `y`, `extent` | Top-left corner and side in level-0 pixels of a slide; -1 for other sources |
     | `key` | A digest of the patch's content: equal keys at equal `size_px` and `mpp` mean equal pixels |
     | `slide_key` | A digest of the slide file's content, for patches cut from one |
@@ -61,9 +62,12 @@ class PatchSet:
     `reader` is safe to call from several threads, and can be pickled. `drawn` has the outlines and clicks that gave
     the labels on slides.
 
+    It is also a PyTorch dataset, of the images that a Model takes and their `targets`.
+
     Example:
         >>> patches = fewpatch.load("crc/crc.csv")
         >>> tumour = patches.take(patches.table["label"] == "01_TUMOR")
+        >>> images, targets = next(iter(torch.utils.data.DataLoader(patches, batch_size=32, shuffle=True)))
     """
 
     table: pd.DataFrame
@@ -78,6 +82,11 @@ class PatchSet:
 
     def __len__(self) -> int:
         return len(self.table)
+
+    def __getitem__(self, row: int) -> tuple[npt.NDArray[np.float32], int]:
+        """One patch as RGB in 0..1, (3, size_px, size_px), and its index in `classes` or UNLABELLED."""
+        pixels = self.read([operator.index(row)])[0]
+        return pixels.transpose(2, 0, 1) / np.float32(255), int(self.targets[row])
 
     @property
     def failed(self) -> int:
