@@ -27,6 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 KINDS = {
     "vit pooled and enlarged": {"backbone": "test_vit", "head": HeadInfo(embedding=12)},
     "vit class tokens, shrunk and turned": {"backbone": "test_vit", "side": 200, "pools": ("token",), "turns": 3},
+    "vit last token and mean": {"backbone": "test_vit", "pools": ("token-mean",)},
     "resnet proxies": {"max_pool": False, "pools": (), "head": HeadInfo(embedding=8, proxies=True)},
     "resnet pooled and turned": {"turns": 8},
 }

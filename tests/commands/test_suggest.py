@@ -22,7 +22,7 @@ def read(sheet):
 
 
 def test_two_rounds_on_patches(tmp_path, monkeypatch):
-    monkeypatch.setattr("fewpatch.model.encoder.hub_weights", lambda preset: None)
+    monkeypatch.setattr("fewpatch.model.encoder.find_weights", lambda preset: None)
     folder, _ = tiny.write_patches(tmp_path / "data")
     first = suggest(folder, tmp_path / "out" / "one.csv", n=6, backbone="test_resnet", mpp=0.5)
     table = read(first.sheet)

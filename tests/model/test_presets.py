@@ -13,10 +13,11 @@ from safetensors.torch import save_file
 from timm.layers import SwiGLUPacked
 
 from fewpatch.errors import InputError
-from fewpatch.model import backbones
-from fewpatch.model.backbones import build_network, find_preset, plan_backbone
+from fewpatch.model import published
+from fewpatch.model.backbones import build_network, plan_backbone
 from fewpatch.model.encoder import EncoderSettings, adapt_encoder, new_encoder
 from fewpatch.model.presets import PRESETS
+from fewpatch.model.published import find_preset
 
 SWIGLU = {"img_size": 224, "init_values": 1e-5, "num_classes": 0, "mlp_layer": SwiGLUPacked, "act_layer": torch.nn.SiLU}
 WIDE = {"embed_dim": 1536, "num_heads": 24, "mlp_ratio": 5.33334, "no_embed_class": True, **SWIGLU}
@@ -26,6 +27,8 @@ AS_PUBLISHED = {
     "virchow": ("vit_huge_patch14_224", {**SWIGLU, "mlp_ratio": 5.3375, "global_pool": ""}),
     "virchow2": ("vit_huge_patch14_224", {**SWIGLU, "mlp_ratio": 5.3375, "global_pool": "", "reg_tokens": 4}),
     "h0-mini": ("vit_base_patch14_reg4_dinov2", {**SWIGLU, "mlp_ratio": 5.33334}),
+    "gigapath": ("vit_giant_patch14_dinov2", {"img_size": 224, "patch_size": 16, "mlp_ratio": 5.33334}),
+    "gigapath-flash": ("vit_small_patch16_224", {**SWIGLU, "mlp_ratio": 2048 / 384}),
     "uni": ("vit_large_patch16_224", {"init_values": 1e-5, "num_classes": 0}),
 }
 
@@ -44,8 +47,8 @@ def hub(tmp_path, monkeypatch):
         save_file(weights, tmp_path / "model.safetensors")
         return new_encoder(EncoderSettings(backbone="hf-hub:lab/encoder"), 150)
 
-    monkeypatch.setattr(backbones, "try_to_load_from_cache", lambda repository, file: None)
-    monkeypatch.setattr(backbones, "hf_hub_download", download)
+    monkeypatch.setattr(published, "try_to_load_from_cache", lambda repository, file: None)
+    monkeypatch.setattr(published, "hf_hub_download", download)
     return publish
 
 
@@ -58,6 +61,8 @@ def hub(tmp_path, monkeypatch):
         ("uni2-h", 681, 1536, 24, 256),
         ("virchow", 632, 1280, 32, 256),
         ("h-optimus-0", 1135, 1536, 40, 256),
+        ("gigapath", 1135, 1536, 40, 196),
+        ("gigapath-flash", 21.7, 384, 12, 196),
         ("kaiko-small-16", 21.7, 384, 12, 196),
         ("kaiko-small-8", 21.7, 384, 12, 784),
         ("lunit-small-16", 21.7, 384, 12, 196),
@@ -87,12 +92,14 @@ def test_a_preset_reads_a_checkpoint_of_its_makers_network(name, hub, tmp_path, 
     monkeypatch.setitem(PRESETS, name, replace(PRESETS[name], arguments={**PRESETS[name].arguments, "depth": 1}))
     monkeypatch.setattr(torch, "load", load := Mock(wraps=torch.load))
 
-    encoder = new_encoder(EncoderSettings(backbone=name, pools=("mean", "token"), turns=1), 150)
+    encoder = new_encoder(EncoderSettings(backbone=name), 150)
 
     assert [call.kwargs["weights_only"] for call in load.call_args_list] == [True]
     images = torch.rand(1, 3, 224, 224)
     tokens = theirs.forward_features((images - encoder.mean) / encoder.std)
-    expected = torch.cat([tokens[:, theirs.num_prefix_tokens :].mean(1), tokens[:, 0]], 1)
+    expected = tokens[:, 0]
+    if name.startswith("virchow"):
+        expected = torch.cat([expected, tokens[:, theirs.num_prefix_tokens :].mean(1)], 1)
     torch.testing.assert_close(encoder(images), expected, atol=1e-4, rtol=1e-4)
 
 
@@ -104,8 +111,8 @@ def test_a_preset_reads_a_checkpoint_of_its_makers_network(name, hub, tmp_path, 
     ],
 )
 def test_missing_weights_give_the_remedy(error, message, monkeypatch):
-    monkeypatch.setattr(backbones, "try_to_load_from_cache", lambda repository, file: None)
-    monkeypatch.setattr(backbones, "hf_hub_download", Mock(side_effect=error))
+    monkeypatch.setattr(published, "try_to_load_from_cache", lambda repository, file: None)
+    monkeypatch.setattr(published, "hf_hub_download", Mock(side_effect=error))
     with pytest.raises(InputError, match=message):
         new_encoder(EncoderSettings(backbone="uni2-h"), 224)
 
@@ -156,3 +163,42 @@ def test_a_hub_encoder_runs_at_its_own_size(hub, architecture, arguments):
     card = {"input_size": [3, 96, 96]}
     encoder = hub(weights, architecture=architecture, model_args=arguments, pretrained_cfg=card)
     assert encoder.input_px == adapt_encoder(encoder, EncoderSettings(), 150).input_px == 96
+
+
+def test_several_depths_are_for_everyday_encoders_or_on_request(hub):
+    weights = timm.create_model("test_vit").state_dict()
+    own = hub(weights, architecture="test_vit", model_args={"global_pool": ""})
+    assert (own.width, own.indices, adapt_encoder(own, EncoderSettings(), 160).width) == (64, [], 64)
+    assert new_encoder(EncoderSettings(backbone="hf-hub:lab/encoder", blocks=(2, 6)), 160).width == 4 * 64
+    assert new_encoder(EncoderSettings(backbone="hf-hub:timm/test_vit"), 160).width == 8 * 64
+
+
+@pytest.mark.parametrize("backbone", ["{}", "{}/model.safetensors", "test_vit={}", "test_vit={}/teacher.pth"])
+def test_local_weights_need_no_hub_and_leave_no_path(backbone, tmp_path, monkeypatch):
+    monkeypatch.setattr(published, "hub_file", Mock(side_effect=AssertionError))
+    theirs = timm.create_model("test_vit")
+    timm.models._hub.save_for_hf(theirs, tmp_path, safe_serialization=True)
+    wrapped = {f"module.backbone.{name}": weight for name, weight in theirs.state_dict().items()}
+    torch.save({"teacher": wrapped, "epoch": 3}, tmp_path / "teacher.pth")
+    encoder = new_encoder(EncoderSettings(backbone=backbone.format(tmp_path)), 160)
+    assert encoder.network.blocks[5].mlp.fc1.weight.equal(theirs.blocks[5].mlp.fc1.weight)
+    assert tmp_path.name not in encoder.info.model_dump_json()
+
+
+@pytest.mark.parametrize(
+    ("backbone", "message"),
+    [
+        ("{}/weights.pth", "config.json: no such file.*uni=PATH"),
+        ("{}/absent", "no such file or folder"),
+        ("test_vit={}", "holds no model.safetensors"),
+        ("test_vit={}/weights.pth", "do not fit a test_vit"),
+        ("test_vit={}/empty.pth", "damaged"),
+        ("test_vit={}/notes.txt", "damaged"),
+    ],
+)
+def test_local_weights_that_cannot_be_used_give_the_remedy(backbone, message, tmp_path):
+    torch.save(timm.create_model("test_resnet").state_dict(), tmp_path / "weights.pth")
+    torch.save({}, tmp_path / "empty.pth")
+    (tmp_path / "notes.txt").write_text("the weights are elsewhere", encoding="utf-8")
+    with pytest.raises(InputError, match=message):
+        new_encoder(EncoderSettings(backbone=backbone.format(tmp_path)), 160)

@@ -18,6 +18,7 @@ ENCODERS = {
     "cnn, no pools": {"pools": ()},
     "cnn, turned": {"turns": 8},
     "vit": {"backbone": "test_vit"},
+    "vit, last token and mean": {"backbone": "test_vit", "pools": ("token-mean",)},
     "vit, turned": {"backbone": "test_vit", "turns": 8},
 }
 

@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 import fewpatch
-from fewpatch.model.backbones import find_preset, hub_weights
 from fewpatch.model.presets import DEFAULT_BACKBONE
+from fewpatch.model.published import find_preset, find_weights
 
 LEAST_ACCURACY = 0.85  # it scores 0.88, and 0.685 with the encoder's weights left random
 
@@ -15,7 +15,7 @@ LEAST_ACCURACY = 0.85  # it scores 0.88, and 0.685 with the encoder's weights le
 @pytest.mark.slow
 def test_twelve_labels_a_class_classify_colorectal_tissue(shared, tmp_path):
     try:
-        hub_weights(find_preset(DEFAULT_BACKBONE))
+        find_weights(find_preset(DEFAULT_BACKBONE))
     except fewpatch.InputError as error:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
     table = pd.read_csv(shared / "crc.csv", dtype=str).sample(frac=1, random_state=0)

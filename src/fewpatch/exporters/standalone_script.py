@@ -52,7 +52,12 @@ class ExportedModel:
         """The mean over positions and the class token at several depths, or else the network's own output."""
         pooling = self.settings["pooling"]
         if not pooling["indices"]:
-            return self.network(images)
+            last = self.network.forward_features(images)
+            own = self.network.forward_head(last)
+            own = own[:, 0] if own.ndim == 3 else own
+            if pooling["last_mean"] and last.ndim == 3:
+                return torch.cat([own, last[:, getattr(self.network, "num_prefix_tokens", 0) :].mean(1)], 1)
+            return own
         options = {"indices": pooling["indices"], "norm": True, "stop_early": True, "intermediates_only": True}
         if not pooling["token"]:
             return torch.cat([maps.mean((2, 3)) for maps in self.network.forward_intermediates(images, **options)], 1)

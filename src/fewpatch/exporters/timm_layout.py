@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fewpatch.errors import InputError
 from fewpatch.exporters.standalone_script import ExportedModel
 from fewpatch.model.head import PROXY_SCALE, Head
 from fewpatch.model.model import Model
@@ -21,6 +22,8 @@ from fewpatch.storage.files import write_bytes, write_json
 def write_timm(model: Model, folder: Path) -> Callable[[Tensor], Tensor]:
     """Write the files, and return the function that runs them."""
     encoder, info = model.encoder, model.encoder.info
+    if info.backbone.transformers_type:
+        raise InputError(f"{info.name} is a transformers model, which timm cannot build. Use --to onnx or wsinfer.")
     card = {
         "input_size": (3, encoder.input_px, encoder.input_px),
         "fixed_input_size": info.backbone.fixed_size,
@@ -34,6 +37,7 @@ def write_timm(model: Model, folder: Path) -> Callable[[Tensor], Tensor]:
     pooling = {
         "indices": encoder.indices,
         "mean": "mean" in info.pools,
+        "last_mean": "token-mean" in info.pools,
         "token": "token" in info.pools and bool(getattr(encoder.network, "num_prefix_tokens", 0)),
     }
     config = {

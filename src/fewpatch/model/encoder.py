@@ -1,8 +1,9 @@
 """Encoder: a backbone with its input size, normalisation and pooling, from pixels to one vector a patch."""
 
+import math
 from collections.abc import Callable
 from functools import cache
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import numpy as np
 import numpy.typing as npt
@@ -13,16 +14,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fewpatch.errors import InputError
-from fewpatch.model.backbones import Backbone, build_network, find_preset, hub_weights, plan_backbone
+from fewpatch.model.backbones import Backbone, build_network, plan_backbone
 from fewpatch.model.pixels import apply_symmetry, choose_layout, undo_symmetry
-from fewpatch.model.presets import DEFAULT_BACKBONE, Triple
+from fewpatch.model.presets import DEFAULT_BACKBONE, Pooling, Triple
+from fewpatch.model.published import find_preset, find_weights, is_general_purpose, split_backbone
 from fewpatch.settings import Settings
 from fewpatch.storage.files import digest
 
-Pooling = Literal["mean", "token"]
-
 Encoded = tuple[Tensor, list[Tensor]]  # features, and the feature maps whose means are among them
 POOLED_DEPTHS = 4
+DEPTH_POOLS: tuple[Pooling, ...] = ("mean", "token")
 TOKEN_PX = 16
 
 
@@ -32,13 +33,19 @@ class EncoderSettings(Settings):
     backbone: str = DEFAULT_BACKBONE
     max_pool: bool = True
     input_px: tuple[PositiveInt, PositiveInt] = (160, 224)
-    pools: tuple[Pooling, ...] = ("mean", "token")
+    pools: tuple[Pooling, ...] | None = None
     blocks: tuple[PositiveInt, ...] | None = None
     turns: Annotated[int, Field(ge=1, le=8)] = 1
 
     def input_for(self, size_px: int) -> int:
         """The patch's own size, brought within the range `input_px`."""
         return min(max(size_px, self.input_px[0]), self.input_px[1])
+
+    def pools_for(self, name: str, makers: tuple[Pooling, ...]) -> tuple[Pooling, ...]:
+        """Unless the recipe says, several depths of an encoder of everyday pictures, and else its makers' embedding."""
+        if self.pools is not None:
+            return self.pools
+        return DEPTH_POOLS if self.blocks or is_general_purpose(name) else makers
 
 
 class EncoderInfo(Settings):
@@ -57,8 +64,9 @@ class EncoderInfo(Settings):
 class Encoder(nn.Module):
     """Maps RGB in 0..1, (batch, 3, side, side) at any side, to float32 features (batch, width).
 
-    With no `pools` the features are the network's own output. Otherwise the feature maps at several depths are
-    each pooled in every way listed: the `mean` over positions, and a transformer's class `token`.
+    With no `pools` the features are the network's own output, and with `token-mean` that and the mean of its last
+    tokens. Otherwise the feature maps at several depths are each pooled in every way listed: the `mean` over
+    positions, and a transformer's class `token`.
     Outside training, features are averaged over `turns` rotations and flips: test-time augmentation.
 
     The same maps give a vector for each of `token_side` by `token_side` tokens, whose mean is the features'
@@ -76,7 +84,8 @@ class Encoder(nn.Module):
         self.register_buffer("mean", torch.tensor(info.mean).view(1, 3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(info.std).view(1, 3, 1, 1), persistent=False)
         stages = getattr(self.network, "feature_info", ())
-        can_pool = info.pools and len(stages) and hasattr(self.network, "forward_intermediates")
+        by_depth = info.pools and "token-mean" not in info.pools
+        can_pool = by_depth and len(stages) and hasattr(self.network, "forward_intermediates")
         evenly = np.linspace(0, len(stages), POOLED_DEPTHS + 1)[1:].round().clip(1).astype(int).tolist()
         self.indices = sorted({min(block, len(stages)) - 1 for block in info.blocks or evenly}) if can_pool else []
         self.eval()
@@ -153,8 +162,7 @@ class Encoder(nn.Module):
     def _run_network(self, images: Tensor) -> Encoded:
         images = images.to(next(self.network.parameters()).dtype).contiguous(memory_format=choose_layout(images.device))
         if not self.indices:
-            last = self.network.forward_features(images)
-            return self.network.forward_head(last).float(), [last]
+            return self._pool_last_layer(self.network.forward_features(images))
         with_token = bool(getattr(self.network, "num_prefix_tokens", 0)) and "token" in self.info.pools
         outputs = self.network.forward_intermediates(
             images,
@@ -172,6 +180,18 @@ class Encoder(nn.Module):
             if with_token:
                 pooled.append(output[1][:, 0].float())
         return torch.cat(pooled, dim=1), maps
+
+    def _pool_last_layer(self, last: Tensor) -> Encoded:
+        own = self.network.forward_head(last).float()
+        own = own[:, 0] if own.ndim == 3 else own  # a network that pools nothing gives all its tokens
+        if not isinstance(last, Tensor) or last.ndim != 3:
+            return own, [last]
+        tokens = last[:, getattr(self.network, "num_prefix_tokens", 0) :]
+        if "token-mean" in self.info.pools:
+            own = torch.cat([own, tokens.mean(1, dtype=torch.float32)], dim=1)
+        count, width = int(tokens.shape[1]), int(tokens.shape[2])
+        side = math.isqrt(count)
+        return own, [tokens.reshape(-1, side, side, width).permute(0, 3, 1, 2)] if side**2 == count else []
 
 
 def _find_means(features: Tensor, maps: list[Tensor]) -> list[int]:
@@ -200,17 +220,18 @@ def new_encoder(settings: EncoderSettings, size_px: int, pretrained: bool = True
     """An encoder for patches of `size_px`, with the backbone's published weights or random ones."""
     preset = find_preset(settings.backbone)
     backbone = plan_backbone(preset, settings.input_for(size_px), settings.max_pool)
+    name = split_backbone(settings.backbone)[0] or f"local {backbone.architecture}"  # a model file holds no path
     info = EncoderInfo(
-        name=settings.backbone,
+        name=name,
         licence=preset.licence if pretrained else "",
         backbone=backbone,
         mean=preset.mean,
         std=preset.std,
-        pools=settings.pools,
+        pools=settings.pools_for(name, preset.pools),
         blocks=settings.blocks or preset.blocks,
         turns=settings.turns,
     )
-    return Encoder(info, build_network(backbone, hub_weights(preset) if pretrained else None))
+    return Encoder(info, build_network(backbone, find_weights(preset) if pretrained else None))
 
 
 def adapt_encoder(source: Encoder, settings: EncoderSettings, size_px: int) -> Encoder:
@@ -218,5 +239,6 @@ def adapt_encoder(source: Encoder, settings: EncoderSettings, size_px: int) -> E
     backbone = source.info.backbone
     if not backbone.fixed_size:
         backbone = backbone.model_copy(update={"input_px": settings.input_for(size_px)})
-    changes = {"pools": settings.pools, "blocks": settings.blocks or source.info.blocks, "turns": settings.turns}
+    pools = settings.pools_for(source.info.name, source.info.pools)
+    changes = {"pools": pools, "blocks": settings.blocks or source.info.blocks, "turns": settings.turns}
     return Encoder(source.info.model_copy(update={"backbone": backbone, **changes}), source.network)

@@ -1,14 +1,21 @@
 """Named encoders that need more than their timm name."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
+
+from fewpatch.model.transformers_network import TRANSFORMERS
 
 Triple = tuple[float, float, float]
+Pooling = Literal["mean", "token", "token-mean"]
 
 
 @dataclass(frozen=True)
 class Preset:
-    """Where an encoder's weights are on the Hugging Face hub, and how to build the network for them."""
+    """Where an encoder's weights are, on the Hugging Face hub or at a `path`, and how to build their network.
+
+    `pools` gives its makers' embedding: the network's own output, unless they add the mean patch token.
+    """
 
     repository: str
     architecture: str
@@ -19,6 +26,8 @@ class Preset:
     weights_file: str = "model.safetensors"
     input_px: int | None = None  # the only size that the network is meant for
     blocks: tuple[int, ...] | None = None  # where to pool, counted from 1, if not evenly over the whole depth
+    pools: tuple[Pooling, ...] = ()
+    path: Path | None = None
 
 
 DEFAULT_BACKBONE = "dino-small"
@@ -32,6 +41,8 @@ _LUNIT: dict[str, Any] = {
     "std": (0.21716536, 0.26081574, 0.20723464),
 }
 _BIOPTIMUS: dict[str, Any] = {"mean": (0.707223, 0.578729, 0.703617), "std": (0.211883, 0.230117, 0.177517)}
+_GIGAPATH_LICENCE = "Apache-2.0, for research only"
+_OWKIN_LICENCE = "Owkin non-commercial licence"
 _VIRCHOW = {"embed_dim": 1280, "depth": 32, "num_heads": 16, "mlp_ratio": 5.3375}
 
 
@@ -70,6 +81,7 @@ PRESETS = {
         "vit_giant_patch14_dinov2",
         "Apache-2.0",
         _VIRCHOW,
+        pools=("token-mean",),
         weights_file="pytorch_model.bin",
         input_px=PRESET_PX,
     ),
@@ -78,6 +90,7 @@ PRESETS = {
         "vit_giant_patch14_dinov2",
         "CC-BY-NC-ND-4.0",
         {**_VIRCHOW, "reg_tokens": 4},
+        pools=("token-mean",),
         input_px=PRESET_PX,
     ),
     "h-optimus-0": Preset(
@@ -95,5 +108,33 @@ PRESETS = {
         {"embed_dim": 768, "depth": 12, "num_heads": 12},
         input_px=PRESET_PX,
         **_BIOPTIMUS,
+    ),
+    "gigapath": Preset(
+        "prov-gigapath/prov-gigapath",
+        "vit_giant_patch14_dinov2",
+        _GIGAPATH_LICENCE,
+        {"patch_size": 16},
+        weights_file="pytorch_model.bin",
+        input_px=PRESET_PX,
+    ),
+    "gigapath-flash": Preset(
+        "prov-gigapath/prov-gigapath-flash",
+        "vit_giant_patch14_dinov2",
+        _GIGAPATH_LICENCE,
+        {"patch_size": 16, "embed_dim": 384, "depth": 12, "num_heads": 6},
+        weights_file="pytorch_model.bin",
+        input_px=PRESET_PX,
+    ),
+    # These take their arguments from their repositories' config.json.
+    "phikon": Preset("owkin/phikon", TRANSFORMERS, _OWKIN_LICENCE, input_px=PRESET_PX),
+    "phikon-v2": Preset("owkin/phikon-v2", TRANSFORMERS, _OWKIN_LICENCE, input_px=PRESET_PX),
+    "midnight": Preset(
+        "kaiko-ai/midnight",
+        TRANSFORMERS,
+        "MIT",
+        mean=(0.5, 0.5, 0.5),
+        std=(0.5, 0.5, 0.5),
+        pools=("token-mean",),
+        input_px=PRESET_PX,
     ),
 }

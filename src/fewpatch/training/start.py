@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from fewpatch.errors import InputError
-from fewpatch.model.backbones import find_preset, hub_weights
 from fewpatch.model.encoder import Encoder, adapt_encoder, new_encoder
 from fewpatch.model.head import Head, HeadInfo
 from fewpatch.model.leakage_record import LeakageRecord
 from fewpatch.model.model import load_model
+from fewpatch.model.published import find_preset, find_weights
 from fewpatch.patches.field_of_view import FieldOfView
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.storage.files import PathLike
@@ -63,7 +63,7 @@ def resolve_recipe(
     else:
         preset = find_preset(chosen.encoder.backbone)
         if chosen.init == "imagenet":
-            hub_weights(preset)
+            find_weights(preset)
     return chosen
 
 
