@@ -32,7 +32,7 @@ def test_every_option_reaches_its_function_with_the_same_default():
     commands = dict(get_command(app).commands)
     commands |= {f"verdict_{name}": command for name, command in commands.pop("verdict").commands.items()}
     commands["manage_cache"] = commands.pop("cache")
-    gathered = {"tissue", "unannotated", "annotation_offset", "executor", "jobs", "slurm", "set"}
+    gathered = {"tissue", "unannotated", "annotation_offset", "max_per_class", "executor", "jobs", "slurm", "set"}
     for name, command in commands.items():
         parameters = inspect.signature(getattr(fewpatch, name)).parameters
         for option in command.params:

@@ -212,7 +212,7 @@ def test_labels_find_numbered_slides_but_not_namesakes(model, tmp_path):
     (tmp_path / "all.csv").write_text("path\nslides/007.tif\nslides/P2/HE.tif\n")
     predict(model, tmp_path / "all.csv", tmp_path / "maps")
     (tmp_path / "labels.csv").write_text("File name,label,MRN\n7,1.0,12\nP1/HE.tif,0,13\n")
-    table, _ = read_slide_labels(
-        tmp_path / "labels.csv", tmp_path / "maps", read_scans(tmp_path / "maps"), Problems("")
+    table, *_ = read_slide_labels(
+        tmp_path / "labels.csv", tmp_path / "maps", read_scans(tmp_path / "maps"), None, Problems("")
     )
     assert table.to_numpy().tolist() == [["007", "1", "12"]]

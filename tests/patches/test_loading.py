@@ -342,10 +342,11 @@ def test_a_large_image_among_patches_is_a_patch(data):
     assert (find_slides(data), len(load(data))) == ([], 5)
 
 
-def test_a_sheet_of_slides_labels_their_tissue(slides):
+def test_a_table_of_slides_labels_them_and_not_their_tiles(slides):
     labels = sheet(slides / "s.csv", "path,label,patient\none,tumor,P1\ntwo.tif,normal,P2\n")
     patches = load(labels, size_px=32)
-    sizes = patches.table.groupby(["slide", "label", "patient"]).size()
+    sizes = patches.table.groupby(["slide", "slide_label", "patient"]).size()
+    assert not patches.classes
     assert sizes.to_dict() == {("one", "tumor", "P1"): 32, ("two", "normal", "P2"): 32}
     assert [path.name for path in find_slides(labels)] == ["one.tif", "two.tif"]
 

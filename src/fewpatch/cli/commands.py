@@ -18,6 +18,7 @@ from fewpatch.cli.options import (
     OutFile,
     OutFolder,
     RecipeName,
+    VerdictLabelsOf,
     command,
 )
 
@@ -60,7 +61,7 @@ def fetch(name: Annotated[Literal["crc", "pcam"], Argument()], out: MaybeFolder 
     """Download a public data set, ready to use as DATA."""
 
 
-@command(app, *DATA_OPTIONS)
+@command(app, "labels_of", *DATA_OPTIONS)
 def inspect(data: Data, out: MaybeFolder = None) -> None:
     """Say what DATA holds, and what is wrong with it."""
 
@@ -76,11 +77,12 @@ def pretrain(
     """Learn an encoder with no expert label."""
 
 
-@command(app, "init", "backbone", "steps", "set", *DATA_OPTIONS, "seed", "device")
+@command(app, "init", "backbone", "steps", "set", "labels_of", *DATA_OPTIONS, "max_per_class", "seed", "device")
 def train(
     data: Annotated[list[Path], Argument(metavar="DATA...", help="Class folders, label tables or annotated slides.")],
     out: OutFile,
     recipe: RecipeName = "quick",
+    normal: Annotated[str | None, Option(metavar="CLASS", help="The slide label that means no finding.")] = None,
     labels_per_class: Annotated[int | None, Option(help="Use only this many labels of each class.")] = None,
     unlabelled: Annotated[Path | None, Option(metavar="DATA", help="Semi-supervised: learn from these too.")] = None,
     validation: Annotated[Path | None, Option(metavar="DATA", help="Calibrate and pick the best epoch here.")] = None,
@@ -88,7 +90,7 @@ def train(
     """Train a classifier, and estimate its accuracy."""
 
 
-@command(app, "mpp", "patients", *SLIDE_OPTIONS, "precision", "device")
+@command(app, "labels_of", "mpp", "patients", *SLIDE_OPTIONS, "precision", "device")
 def evaluate(model: ModelFile, data: Data, out: OutFolder) -> None:
     """Score a model on labelled DATA, with a report."""
 
@@ -101,6 +103,7 @@ def compare(
     weak: Annotated[Path | None, Option(metavar="DATA", help="The data to pre-train on.")] = None,
     validation: Annotated[Path | None, Option(metavar="DATA", help="Of a fixed split.")] = None,
     test: Annotated[Path | None, Option(metavar="DATA", help="Of a fixed split.")] = None,
+    labels_of: Annotated[Literal["patch"] | None, Option(help="Put a slide's label on each of its tiles.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="List the runs, and time them from any stored ones.")] = False,
 ) -> None:
     """Run methods × label budgets × folds, with statistics."""
@@ -120,8 +123,9 @@ def predict(
 @command(verdict, "seed", name="train")
 def verdict_train(
     heatmaps: Heatmaps,
-    labels: Annotated[Path, Argument(metavar="TABLE", help="A table of slide, label and optionally patient.")],
+    labels: Annotated[Path, Argument(metavar="TABLE", help="A table of label, with slide, patient or both.")],
     out: OutFile,
+    labels_of: VerdictLabelsOf = None,
     lesion: Annotated[str | None, Option(metavar="CLASS", help="The patch class that lesions are made of.")] = None,
     threshold: Annotated[float, Option(help="The least probability of that class in a lesion.")] = 0.5,
 ) -> None:
@@ -133,6 +137,8 @@ def verdict_predict(
     verdict_model: Annotated[Path, Argument(metavar="VERDICT", help="The file that `verdict train` wrote.")],
     heatmaps: Heatmaps,
     out: OutFolder,
+    labels: Annotated[Path | None, Option(metavar="TABLE", help="True labels, to score the calls against.")] = None,
+    labels_of: VerdictLabelsOf = None,
 ) -> None:
     """Give each slide a label, a probability and its lesions."""
 

@@ -21,6 +21,9 @@ Heatmaps = Annotated[Path, Argument(metavar="HEATMAPS", help="The folder that `p
 OutFile = Annotated[Path, Option("--out", "-o", metavar="FILE", help="The file to write.")]
 OutFolder = Annotated[Path, Option("--out", "-o", metavar="DIR", help="The folder to write in.")]
 MaybeFolder = Annotated[Path | None, Option("--out", "-o", metavar="DIR", help="The folder to write in.")]
+VerdictLabelsOf = Annotated[
+    Literal["slide", "patient"] | None, Option(help="What a label describes. Default: the slide, if one is named.")
+]
 RecipeName = Annotated[str, Option(metavar="NAME|FILE", help="A built-in recipe or a TOML file.")]
 
 # Each option's type, default and help.
@@ -34,6 +37,12 @@ _SHARED: dict[str, tuple[object, object, dict[str, Any]]] = {
     "at_mpp": (float | None, None, {"help": "µm/px to work at. Default: the patches' or the table's, else 0.5."}),
     "patch_size": (int | None, None, {"help": "Side in pixels. Default: the recipe's, the data's, or 160."}),
     "patients": (Path | None, None, {"metavar": "TABLE", "help": "A table of slide and patient."}),
+    "labels_of": (
+        Literal["patch", "slide", "patient"] | None,
+        None,
+        {"help": "What a label describes. Default: the slide, where a table labels whole slides."},
+    ),
+    "max_per_class": (int, 2000, {"min": 1, "help": "The most tiles to take from a slide, for each label."}),
     "tissue": (Literal["detect", "keep-ink", "everything"], "detect", {"help": "How to find tissue on slides."}),
     "unannotated": (str | None, None, {"metavar": "CLASS", "help": "The class of tissue outside all annotations."}),
     "annotation_offset": (tuple[float, float] | None, None, {"metavar": "X Y", "help": "Add this to annotations."}),
@@ -92,7 +101,7 @@ def _call(function: str, options: dict[str, Any]) -> None:
     work = getattr(fewpatch, function)
     gc.freeze()
     gc.enable()
-    slide_options = {name: options.pop(name) for name in SLIDE_OPTIONS if name in options}
+    slide_options = {name: options.pop(name) for name in (*SLIDE_OPTIONS, "max_per_class") if name in options}
     if slide_options:
         options["slide_options"] = fewpatch.SlideOptions(**slide_options)
     if "set" in options:

@@ -1,11 +1,13 @@
 """`fewpatch compare`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
+from matplotlib.figure import Figure
 
 from fewpatch.console import counted, log
 from fewpatch.errors import FewpatchError, InputError
@@ -13,6 +15,7 @@ from fewpatch.executors import Executor
 from fewpatch.inference.devices import pick_device
 from fewpatch.patches.options import SlideOptions
 from fewpatch.reports import chart, write_report
+from fewpatch.reports.result import Result
 from fewpatch.storage.files import PathLike, write_csv, write_text
 from fewpatch.storage.outputs import output_folder, replacing
 from fewpatch.studies.cautions import find_cautions
@@ -30,7 +33,7 @@ FOLDERS = ("cells", "encoders")
 
 
 @dataclass(frozen=True, eq=False)
-class Compared:
+class Compared(Result):
     """What `compare` found. Scores are shares from 0 to 1."""
 
     folder: Path  #: where the files are
@@ -41,6 +44,12 @@ class Compared:
     ran: int  #: runs that this call finished
     failed: int  #: runs without a result
     tables: list[Table] = field(repr=False)  #: those of the report
+    methods: str = field(repr=False)  #: a paragraph for a paper
+    _draw: Callable[[], Figure] = field(repr=False)
+
+    def plot(self) -> Figure:
+        """The report's chart."""
+        return self._draw()
 
     def summary(self) -> str:
         """The text that the command prints."""
@@ -85,6 +94,7 @@ def compare(
     weak: PathLike | None = None,
     validation: PathLike | None = None,
     test: PathLike | None = None,
+    labels_of: Literal["patch"] | None = None,
     mpp: float | None = None,
     at_mpp: float | None = None,
     patch_size: int | None = None,
@@ -104,6 +114,7 @@ def compare(
         out: The output folder.
         data, weak, validation, test: Labelled, pre-training, validation and test data, in place of the plan's.
         mpp, at_mpp, patch_size, patients, slide_options: How to read the data, in place of the plan's. See `load`.
+        labels_of: "patch" takes a whole slide's label for that of each tile. Labels of slides cannot be compared on.
         dry_run: Only list the runs and estimate their time. Nothing is written to `out`.
         executor, device: Where the runs are done: which workers, and "auto", "cpu", "cuda" or "mps".
         changes: Any keys of the plan, as in {"first_folds": 3, "changes.loop.steps": 50}.
@@ -119,7 +130,7 @@ def compare(
         >>> print(fewpatch.compare("more-labels", "curve", data="labels.csv").answer)
     """
     given = {"data": data, "weak": weak, "validation": validation, "test": test, "mpp": mpp, "patients": patients}
-    given |= {"changes.mpp": at_mpp, "changes.patch_size": patch_size}
+    given |= {"labels_of": labels_of, "changes.mpp": at_mpp, "changes.patch_size": patch_size}
     given |= {
         f"slides.{key}": value for key, value in vars(slide_options).items() if value != getattr(SlideOptions, key)
     }
@@ -167,6 +178,7 @@ def _write_results(
     scores = summarise_runs(study, finished, results)
     tables, answer = make_tables(study, scores, published), sentences.judge_more_labels(study, results, scores)
     title, design = study.plan.title, sentences.describe_design(study)
+    methods, draw = sentences.describe_methods(study), partial(draw_chart, study, scores, published)
     opening = [f"{escape_markdown(text)}\n" for text in (title, design, *cautions)]
     with replacing(folder, FILES) as staging:
         write_csv(staging / "results.csv", results)
@@ -184,13 +196,14 @@ def _write_results(
             design=design,
             notice=answer,
             cautions=cautions,
-            chart=chart(draw_chart(study, scores, published)),
+            chart=chart(draw()),
+            methods=methods,
             published=published,
             tables=tables,
             failed=failed,
         )
     ran = sum(run.path in tried for run, _ in finished)
-    return Compared(folder, results, scores, answer, cautions, ran, len(failed), tables)
+    return Compared(folder, results, scores, answer, cautions, ran, len(failed), tables, methods, draw)
 
 
 def _format_duration(seconds: float) -> str:

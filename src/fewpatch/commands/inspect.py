@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -12,9 +13,10 @@ from rich.cells import cell_len
 
 from fewpatch.console import counted, listed, progress
 from fewpatch.errors import InputError
+from fewpatch.patches.bags import find_bags
 from fewpatch.patches.field_of_view import FieldOfView
 from fewpatch.patches.loading import Data, data_path, open_data
-from fewpatch.patches.options import DataOptions, SlideOptions
+from fewpatch.patches.options import DataOptions, LabelsOf, SlideOptions
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.patches.previews import draw_preview
 from fewpatch.patches.problems import Problems
@@ -23,11 +25,15 @@ from fewpatch.patches.sources.listing import list_files
 from fewpatch.patches.sources.pcam import find_pcam
 from fewpatch.patches.sources.slides import open_listed_slide
 from fewpatch.reports import contact_sheet, picture, write_report
+from fewpatch.reports.result import Result
 from fewpatch.slides.readers.images import read_header
 from fewpatch.slides.readers.pyramid import Pixels
 from fewpatch.slides.slide import Slide
 from fewpatch.storage.files import PathLike, atomic, fit_name, write_json
 from fewpatch.storage.outputs import output_folder, replacing
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 FORMAT_VERSION = 1
 CONTACT_SHEET, MASKS, REPORT, FACTS = FILES = "contact-sheet.png", "masks", "report.html", "inspect.json"
@@ -67,7 +73,7 @@ class SlideFile:
 
 
 @dataclass(frozen=True)
-class Inspected:
+class Inspected(Result):
     """`size_px` and `mpp` are those of the patches. `resolutions` counts files by their own µm/px and its source."""
 
     name: str
@@ -82,6 +88,7 @@ class Inspected:
     problems: tuple[str, ...]
     failed: int
     folder: Path | None
+    labels_of: LabelsOf = "patch"
 
     def summary(self) -> str:
         scale = f"{self.mpp:g} µm/px" if self.mpp else "an unknown µm/px (give --mpp)"
@@ -90,6 +97,8 @@ class Inspected:
             sources = (f"{source} in {counted(count, 'file')}" for source, count in self.resolutions.items())
             lines.append(f"Resolution: {listed(sources)}.")
         lines.append(f"Slides: {self.slides or 'unknown'}. Patients: {self.patients or 'unknown'}.")
+        if self.labels_of != "patch":
+            lines.append(f"Labels describe whole {self.labels_of}s, whose tiles may be of any class.")
         names = [one.name or _NO_LABEL for one in self.classes[:CLASSES_SHOWN]]
         width = max(map(cell_len, names))
         for name, one in zip(names, self.classes, strict=False):
@@ -105,11 +114,18 @@ class Inspected:
         lines.append(f"Open {self.folder / REPORT}" if self.folder else "Give -o DIR for a report with pictures.")
         return "\n".join(lines)
 
+    def plot(self) -> "Figure":
+        """The count of each class's patches."""
+        from fewpatch.reports import plots
+
+        return plots.plot_counts(pd.Series({one.name or _NO_LABEL: one.patches for one in self.classes}), "Patches")
+
 
 def inspect(
     data: Data,
     out: PathLike | None = None,
     *,
+    labels_of: LabelsOf | None = None,
     mpp: float | None = None,
     patch_size: int | None = None,
     at_mpp: float | None = None,
@@ -120,6 +136,7 @@ def inspect(
 
     Args:
         data, mpp, patch_size, at_mpp, patients, slide_options: What to read, and how. See `load`.
+        labels_of: See `train`. The tiles of a labelled slide or patient are counted under its label.
         out: A folder for a report, with pictures of the patches and of each slide's tissue and annotations.
 
     Returns:
@@ -131,11 +148,16 @@ def inspect(
     Example:
         >>> fewpatch.inspect("slides", "looked-at").problems
     """
-    options = DataOptions(mpp, FieldOfView(patch_size, at_mpp), patients, slide_options, quiet=True)
+    options = DataOptions(
+        mpp, FieldOfView(patch_size, at_mpp), patients, slide_options, quiet=True, labels_of=labels_of
+    )
     with nullcontext() if out is None else output_folder(out, "inspect", FILES) as folder:
         patches = open_data(data, options.for_pool())
+        bags = find_bags(patches.table)
+        if bags:
+            patches = patches.relabel(patches.table["label"].mask(patches.table["label"] == "", bags.labels).to_numpy())
         slides, resolutions = _survey_files(data, mpp)
-        found = _count_contents(patches, slides, resolutions, folder)
+        found = replace(_count_contents(patches, slides, resolutions, folder), labels_of=bags.unit if bags else "patch")
         if folder is None:
             return found
         with replacing(folder, FILES) as staging:

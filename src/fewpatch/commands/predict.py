@@ -1,13 +1,16 @@
 """`fewpatch predict`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from fewpatch.console import counted, listed, log
 from fewpatch.errors import InputError
+from fewpatch.evaluation.methods import describe_model
+from fewpatch.evaluation.slide_calls import Calls, call_slides
 from fewpatch.executors import Executor
 from fewpatch.inference.classify import classify
 from fewpatch.inference.devices import pick_device
@@ -24,16 +27,26 @@ from fewpatch.patches.loading import Data, data_path
 from fewpatch.patches.options import DataOptions, SlideOptions
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.patches.problems import Problems
+from fewpatch.reports.citations import cite
 from fewpatch.reports.fonts import choose_font
+from fewpatch.reports.result import Result
+from fewpatch.slides.readers.pyramid import Colour
 from fewpatch.storage.files import PathLike, write_csv
 from fewpatch.storage.outputs import output_folder, replacing
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 MAX_NAMED_FAILURES = 20
+_CALL_TABLES = {"slide": scan_files.COHORT_TABLE, "patient": scan_files.PATIENT_TABLE}
 
 
 @dataclass(frozen=True, eq=False)
-class Predicted:
-    """`table` is what the file `path` holds: patches.csv, or slides.csv. `failures` tells of the `failed` inputs."""
+class Predicted(Result):
+    """`table` is what the file `path` holds: patches.csv, or slides.csv. `failures` tells of the `failed` inputs.
+
+    `methods` is a paragraph for a paper. `slides` has the calls on the slides of loose patches, if the model makes any.
+    """
 
     path: Path
     table: pd.DataFrame
@@ -42,6 +55,9 @@ class Predicted:
     report: Path | None = None
     scanned: int = 0
     skipped: int = 0
+    methods: str = field(default="", repr=False)
+    colours: tuple[Colour, ...] = field(default=(), repr=False)
+    slides: pd.DataFrame | None = None
 
     def summary(self) -> str:
         lines = list(self._describe_slides() if self.report else self._describe_patches())
@@ -55,6 +71,8 @@ class Predicted:
     def _describe_patches(self) -> Iterator[str]:
         counts = (f"{label} {count:,}" for label, count in self.table["label"].value_counts().items() if count)
         yield f"Wrote {self.path}: {counted(len(self.table), 'patch')} ({listed(counts, 10)})."
+        if self.slides is not None:
+            yield f"{_count_calls(self.slides)} Wrote {self.path.with_name(scan_files.COHORT_TABLE)}."
         if self.table["unfamiliar"].any():
             unfamiliar = self.table["unfamiliar"].sum()
             yield f"Unlike the training patches, so not to be trusted: {unfamiliar:,}. See the column `unfamiliar`."
@@ -68,6 +86,8 @@ class Predicted:
         )
         earlier = f", and kept {self.skipped:,} finished before" if self.skipped else ""
         yield f"Scanned {counted(self.scanned, 'slide')}{earlier}. Wrote {self.path} and {self.report}."
+        if "label" in done:
+            yield _count_calls(done)
         if len(unlike):
             shares = (f"{row.slide} ({row.unfamiliar_share:.0%} of tissue)" for row in unlike.itertuples())
             yield f"Unlike the training tissue, so look before trusting them: {listed(shares)}."
@@ -76,6 +96,25 @@ class Predicted:
         if len(damaged):
             counts = (f"{row.unreadable_tiles:,} of {row.slide}" for row in damaged.itertuples())
             yield f"Unreadable tiles were left out: {listed(counts)}."
+
+    def plot(self) -> "Figure":
+        """Each slide's probabilities or, if the model calls no slides, its shares; for patches, each class's count."""
+        from fewpatch.reports import plots
+
+        if self.slides is not None:
+            return plots.plot_shares(self.slides, "prob_", "Probability")
+        if not self.report:
+            return plots.plot_counts(self.table["label"].value_counts(sort=False), "Patches")
+        if "label" in self.table:
+            return plots.plot_shares(self.table, "prob_", "Probability", self.colours)
+        return plots.plot_shares(self.table, "share_", "Share of tissue", self.colours)
+
+
+def _count_calls(slides: pd.DataFrame) -> str:
+    counts = slides["label"].value_counts().sort_index()
+    return (
+        f"Called {counted(counts.sum(), 'slide')}: {listed(f'{count:,} {label}' for label, count in counts.items())}."
+    )
 
 
 def predict(
@@ -127,10 +166,16 @@ def predict(
         log.warning("--stride is for slides, so it is not used on these patches.")
     of_patches = None
     if not is_all:
-        with output_folder(out, scan_files.COMMAND, [scan_files.PATCH_TABLE]) as folder:
+        calls_slides = model.slide_head is not None and cohort.empty
+        names = [scan_files.PATCH_TABLE, *(_CALL_TABLES.values() if calls_slides else ())]
+        with output_folder(out, scan_files.COMMAND, names) as folder:
+            if calls_slides and scan_files.read_scans(folder):
+                raise InputError(
+                    f"{folder}: its {scan_files.COHORT_TABLE} is that of scanned slides. Choose another -o."
+                )
             patches = open_for_model(data, options.for_pool(), model)
             small = patches.take(~patches.table["source"].isin(cohort.get("source", ())))
-            of_patches = _classify_patches(model, small, folder, device, precision)
+            of_patches = _classify_patches(model, small, folder, names, device, precision)
         if cohort.empty:
             return of_patches
         log.info(of_patches.summary())
@@ -159,16 +204,33 @@ def predict(
         report=folder / scan_files.REPORT,
         scanned=batch.scanned,
         skipped=batch.skipped,
+        methods=batch.methods,
+        colours=model.colours,
     )
 
 
-def _classify_patches(model: Model, patches: PatchSet, folder: Path, device: str, precision: Precision) -> Predicted:
+def _classify_patches(
+    model: Model, patches: PatchSet, folder: Path, files: list[str], device: str, precision: Precision
+) -> Predicted:
+    """Write patches.csv, and the calls on the patches' slides and patients where their tables are among the `files`."""
     predictions = classify(model, patches, device, precision)
     names, valid = patches.table["id"].to_numpy(), predictions.valid
     columns = prediction_columns(model.classes, predictions.probabilities[valid], predictions.unfamiliar[valid])
     table = pd.DataFrame({"path": names[valid], **columns})
-    with replacing(folder, [scan_files.PATCH_TABLE]) as staging:
+    calls: Calls = {}
+    if model.slide_head and scan_files.COHORT_TABLE in files:
+        calls = call_slides(model.slide_head, model.classes, patches.table[valid], predictions.probabilities[valid])
+    with replacing(folder, files) as staging:
         write_csv(staging / scan_files.PATCH_TABLE, table)
+        for unit, rows in calls.items():
+            write_csv(staging / _CALL_TABLES[unit], rows)
     lost = [f"Left out {name}: its pixels cannot be read." for name in names[~valid]]
     failures = *(problem.message for problem in patches.problems if problem.failed), *lost
-    return Predicted(folder / scan_files.PATCH_TABLE, table, patches.failed + len(lost), failures)
+    return Predicted(
+        folder / scan_files.PATCH_TABLE,
+        table,
+        patches.failed + len(lost),
+        failures,
+        methods=cite(describe_model(model)),
+        slides=calls.get("slide"),
+    )

@@ -2,8 +2,9 @@
 
 import re
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
@@ -16,6 +17,8 @@ from fewpatch.patches.patchset import PatchSet
 from fewpatch.patches.sources.file_finder import absolute_path
 from fewpatch.patches.sources.slides import patches_at, reopen_slide
 from fewpatch.patches.tables.writing import make_label_table
+from fewpatch.reports import contact_sheet
+from fewpatch.reports.result import Result
 from fewpatch.retrieval.pool import open_pool
 from fewpatch.retrieval.search import rank_by_similarity
 from fewpatch.slides.readers.formats import is_slide
@@ -23,24 +26,39 @@ from fewpatch.slides.readers.images import IMAGE_SUFFIXES
 from fewpatch.storage.files import PathLike, write_csv
 from fewpatch.storage.outputs import output_table
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _POSITION = re.compile(r"(.+)[:@]\s*(\d{1,9})\s*,\s*(\d{1,9})")
 _SHOWN = 20
 
 
 @dataclass(frozen=True, eq=False)
-class Hits:
-    """`table` has `id`, `label`, `slide`, `source`, `x`, `y` and `similarity` (a cosine), the most alike first."""
+class Hits(Result):
+    """`table` has `id`, `label`, `slide`, `source`, `x`, `y` and `similarity` (a cosine), the most alike first.
+
+    `patches` are the same hits, with their pixels.
+    """
 
     table: pd.DataFrame
     searched: int
     path: Path | None
     failed: int
+    patches: PatchSet = field(repr=False)
 
     def summary(self) -> str:
         found = f"the {len(self.table):,} most alike of {self.searched:,} patches"
         shown = self.table.head(_SHOWN).itertuples()
         lines = [f"{row.similarity:6.3f}  {row.id}  {row.label}".rstrip() for row in shown]
         return "\n".join([*lines, f"Wrote {self.path}: {found}." if self.path else f"Found {found}; -o saves them."])
+
+    def plot(self) -> "Figure":
+        """The first hits, each with its similarity."""
+        from fewpatch.reports import plots
+
+        shown = self.table.head(_SHOWN)
+        captions = [f"{row.similarity:.3f} {row.label}\n{row.id}" for row in shown.itertuples()]
+        return plots.plot_picture(contact_sheet(self.patches.read(range(len(shown))), captions, columns=5))
 
 
 def search(
@@ -89,9 +107,10 @@ def search(
             write_csv(
                 staging / path.name, make_label_table(hits, path, pool.patches).assign(similarity=hits["similarity"])
             )
-    return Hits(
-        hits[["id", "label", "slide", "source", "x", "y", "similarity"]], len(pool.patches), path, pool.patches.failed
-    )
+    table = hits[["id", "label", "slide", "source", "x", "y", "similarity"]]
+    keys = pool.patches.table["key"].reset_index(drop=True).drop_duplicates()
+    found = pool.patches.take(keys.index[pd.Index(keys).get_indexer(hits["key"])])
+    return Hits(table, len(pool.patches), path, pool.patches.failed, found)
 
 
 def _parse_query(query: PathLike, data: Data) -> tuple[Path, tuple[int, int] | None]:

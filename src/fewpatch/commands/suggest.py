@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 import shapely
+from PIL import Image
 
 from fewpatch.errors import InputError
 from fewpatch.model.model import Model, load_model
@@ -20,15 +22,19 @@ from fewpatch.patches.sources.slides import reopen_slide
 from fewpatch.patches.tables.reading import read_cells
 from fewpatch.patches.tables.writing import make_label_table
 from fewpatch.reports.pictures import contact_sheet
+from fewpatch.reports.result import Result
 from fewpatch.retrieval.active_learning import MAX_PICKS, choose_patches
 from fewpatch.retrieval.pool import open_pool
 from fewpatch.slides.annotations.qupath import format_area, write_features
 from fewpatch.storage.files import PathLike, atomic, fit_name, write_csv
 from fewpatch.storage.outputs import output_table
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 
 @dataclass(frozen=True, eq=False)
-class Suggested:
+class Suggested(Result):
     """`table` is what the file `sheet` holds: any earlier labels, then the `count` new rows, the most useful first."""
 
     table: pd.DataFrame
@@ -48,6 +54,13 @@ class Suggested:
                 f"Or import the boxes in {self.qupath} into QuPath, classify them, and export beside each slide."
             )
         return "\n".join(lines)
+
+    def plot(self) -> "Figure":
+        """The new patches, each with its line in the table."""
+        from fewpatch.reports import plots
+
+        with Image.open(self.contact_sheet) as image:
+            return plots.plot_picture(image)
 
 
 def suggest(

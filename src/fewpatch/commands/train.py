@@ -4,54 +4,90 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy.typing as npt
 import pandas as pd
 
+from fewpatch.console import listed
 from fewpatch.errors import InputError
 from fewpatch.evaluation.estimate import NOT_ESTIMATED, Estimate
+from fewpatch.evaluation.methods import describe_model
 from fewpatch.model.model import Model
+from fewpatch.patches.bags import find_bags, refuse_bags
 from fewpatch.patches.field_of_view import FieldOfView
-from fewpatch.patches.loading import Data, open_data
-from fewpatch.patches.options import DataOptions, SlideOptions
+from fewpatch.patches.loading import AnyData, Data, attach_labels, open_data
+from fewpatch.patches.options import DataOptions, LabelsOf, SlideOptions
 from fewpatch.patches.splits import draw_labels
+from fewpatch.reports.citations import cite
+from fewpatch.reports.result import Result
 from fewpatch.storage.files import PathLike, write_csv
 from fewpatch.storage.outputs import remember_content, was_changed
 from fewpatch.training.finetune import ranks
-from fewpatch.training.fit import fit
+from fewpatch.training.fit import fit, fit_slide_labels
 from fewpatch.training.output import model_output
 from fewpatch.training.recipe import Recipe
 from fewpatch.training.start import resolve_recipe
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 
 @dataclass(frozen=True, eq=False)
-class Trained:
-    """`doubtful` lists the suspected label errors; `doubtful_path` is where they were written, if any were."""
+class Trained(Result):
+    """`doubtful` lists the suspected label errors; `doubtful_path` is where they were written, if any were.
+
+    From labels of slides or patients, `table` has the call on each when it was held out.
+    """
 
     model: Model
     path: Path
     estimate: Estimate | None
     doubtful: pd.DataFrame | None
     doubtful_path: Path | None
+    table: pd.DataFrame | None = None
+
+    @property
+    def methods(self) -> str:
+        """A paragraph for a paper, with its references."""
+        return cite(describe_model(self.model))
 
     def summary(self) -> str:
-        model = self.model
+        model, head = self.model, self.model.slide_head
         scale = f"{model.mpp:g} µm/px" if model.mpp else "an unknown µm/px (give --mpp to use it on slides)"
         lines = [
             f"Wrote {self.path}: {len(model.classes)} classes from {sum(model.provenance['labels'].values()):,} "
-            f"labelled patches of {model.size_px} px at {scale}."
+            f"labelled {f'{head.labels_of}s, in ' if head else ''}patches of {model.size_px} px at {scale}."
         ]
+        if head:
+            lines.append(
+                f"The findings are taken to be {head.describe(model.classes)}. If that is wrong, see --normal."
+            )
+        if head and self.table is not None:
+            wrong = self.table[head.labels_of][self.table["label"] != self.table["predicted"]]
+            lines.append(f"Called wrongly when held out: {listed(wrong) or 'none'}.")
         if self.doubtful_path and self.doubtful is not None:
             lines.append(f"Suspected label errors ({len(self.doubtful):,}): {self.doubtful_path}")
         return "\n".join([*lines, str(self.estimate or NOT_ESTIMATED)])
 
+    def plot(self) -> "Figure":
+        """The held-out calls on slides or patients, or else the count of each class's labels."""
+        from fewpatch.reports import plots
+
+        if self.estimate and self.estimate.cohort:
+            return plots.plot_confusion(self.estimate.cohort.main.confusion, self.model.classes, "When held out")
+        return plots.plot_counts(pd.Series(self.model.provenance["labels"]), "Labels")
+
 
 def train(
-    data: Data | Sequence[Data],
+    data: AnyData | Sequence[AnyData],
     out: PathLike,
     *,
     recipe: PathLike | Recipe = "quick",
     init: PathLike | None = None,
+    labels: npt.ArrayLike | None = None,
+    labels_of: LabelsOf | None = None,
+    normal: str | None = None,
     labels_per_class: int | None = None,
     unlabelled: Data | None = None,
     validation: Data | None = None,
@@ -74,6 +110,10 @@ def train(
         out: The model file to write.
         recipe, changes: See `load_recipe`.
         init: The starting weights: "random", "imagenet", or a file such as `pretrain` writes.
+        labels: A class for each image, where `data` is arrays or PIL images.
+        labels_of: What a label describes: a "patch", a "slide" or a "patient". The last two are learned from by
+            multiple-instance learning. By default a whole slide's label is of the slide, and others are of patches.
+        normal: With labels of slides or patients, the class that has no finding. By default it is found out.
         labels_per_class: Use only this many labels of each class.
         unlabelled: More DATA, for semi-supervised learning.
         validation: Labelled DATA on which to calibrate, and to pick the best epoch.
@@ -93,24 +133,38 @@ def train(
     """
     wanted, path = FieldOfView(patch_size, at_mpp), Path(out)
     chosen = resolve_recipe(recipe, changes, init=init, backbone=backbone, field_of_view=wanted, steps=steps)
-    options = DataOptions(mpp, FieldOfView(chosen.patch_size, chosen.mpp), patients, slide_options, seed)
+    options = DataOptions(
+        mpp, FieldOfView(chosen.patch_size, chosen.mpp), patients, slide_options, seed, labels_of=labels_of
+    )
     with ranks.join(device) as mine, model_output(path, encoder=False, init=chosen.init_file) as checkpoint:
         if ranks.world() > 1 and chosen.loop is None:
             raise InputError(f"recipe {chosen.name}: it takes no steps to share among ranks. Run it without torchrun.")
-        patches = open_data(data, options)
-        if labels_per_class is not None and patches.classes:
-            patches = patches.take(draw_labels(patches, labels_per_class, seed))
-        options = options.at(patches.size_px, patches.mpp)
-        pool = None if unlabelled is None else open_data(unlabelled, replace(options, tiles="all"))
-        held_out = None if validation is None else open_data(validation, options.for_testing())
-        fitted = fit(
-            patches, chosen, seed=seed, device=mine, unlabelled=pool, validation=held_out, checkpoint=checkpoint
-        )
+        patches = open_data(attach_labels(data, labels), options)
+        if find_bags(patches.table):
+            if any(option is not None for option in (labels_per_class, unlabelled, validation)):
+                raise InputError(
+                    f"{patches.name}: --labels-per-class, --unlabelled and --validation need labels of patches. "
+                    "Leave them out or, if each slide is wholly of its class, give --labels-of patch."
+                )
+            fitted = fit_slide_labels(patches, chosen, normal=normal, seed=seed, device=mine)
+        elif normal is not None:
+            raise InputError(f"{patches.name}: --normal needs labels of slides. Give --labels-of, or leave it out.")
+        else:
+            if labels_per_class is not None and patches.classes:
+                patches = patches.take(draw_labels(patches, labels_per_class, seed))
+            options = options.at(patches.size_px, patches.mpp)
+            pool = None if unlabelled is None else open_data(unlabelled, replace(options, tiles="all"))
+            held_out = None if validation is None else open_data(validation, options.for_testing())
+            if held_out is not None:
+                refuse_bags(held_out, "--validation")
+            fitted = fit(
+                patches, chosen, seed=seed, device=mine, unlabelled=pool, validation=held_out, checkpoint=checkpoint
+            )
         errors_path = None
         if ranks.rank() == 0:
             fitted.model.save(path)
             errors_path = _write_label_errors(fitted.label_errors, path)
-    return Trained(fitted.model, path, fitted.estimate, fitted.label_errors, errors_path)
+    return Trained(fitted.model, path, fitted.estimate, fitted.label_errors, errors_path, fitted.held_out)
 
 
 def _write_label_errors(errors: pd.DataFrame | None, model: Path) -> Path | None:

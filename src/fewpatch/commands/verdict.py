@@ -1,15 +1,17 @@
 """`fewpatch verdict train` and `fewpatch verdict predict`."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from fewpatch.console import counted, listed, progress
 from fewpatch.errors import InputError
+from fewpatch.evaluation.slide_calls import Calls
+from fewpatch.evaluation.slide_scores import CohortScores, label_patients, score_calls
 from fewpatch.maps import scan_files
 from fewpatch.maps.cohort import CohortRecord
 from fewpatch.maps.scan_files import Scan
@@ -22,52 +24,77 @@ from fewpatch.maps.verdict.model import (
     group_slides,
     is_verdict_model,
     load_verdict_model,
+    pick_worst_slides,
 )
-from fewpatch.maps.verdict.report import lesion_features, write_verdict_report
+from fewpatch.maps.verdict.report import describe_verdict, lesion_features, write_verdict_report
+from fewpatch.patches.bags import Unit
+from fewpatch.patches.identity import fold_name
 from fewpatch.patches.problems import Problems
+from fewpatch.patches.tables.patients import fold_patient
 from fewpatch.patches.tables.reading import read_cells
+from fewpatch.reports.result import Result
 from fewpatch.slides.annotations.qupath import write_features
 from fewpatch.storage.files import PathLike, fit_name, write_csv, write_json
 from fewpatch.storage.outputs import output_file, output_folder, replacing
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 UNFAMILIAR_LESION_SHARE = 0.5
 
 _VERDICTS, _LESION_TABLE, _LESION_SHAPES = "verdicts.csv", "lesions.csv", "lesions"
+_METRICS = "metrics.json"
+_UNCHECKED = "A verdict model holds no patient ids, so make sure that these patients are not those it learned from."
 
 
 @dataclass(frozen=True, eq=False)
-class VerdictTrained:
+class VerdictTrained(Result):
     """`slides` has each training slide's `label`, `patient`, features, and `call` when it was held out.
 
-    `left_out` names the slides that the patch model trained on, or whose patients it did.
+    `left_out` names the slides that the patch model trained on, or whose patients it did. With labels of patients,
+    each has one row. `methods` is a paragraph for a paper.
     """
 
     model: VerdictModel
     path: Path
     slides: pd.DataFrame
     left_out: tuple[str, ...]
+    methods: str = field(repr=False)
 
     def summary(self) -> str:
         counts = (f"{count:,} {label}" for label, count in self.slides["label"].value_counts().sort_index().items())
         lines = [
-            f"Wrote {self.path}: a verdict from lesions of {self.model.lesion!r}, learned on {listed(counts)} slides."
+            f"Wrote {self.path}: a verdict from lesions of {self.model.lesion!r}, learned on {listed(counts)} "
+            f"{self.model.labels_of}s."
         ]
         if self.left_out:
             lines.append(f"Left out, since the patch model trained on them or their patients: {listed(self.left_out)}.")
-        wrong = self.slides["slide"][self.slides["call"] != self.slides["label"]]
+        wrong = self.slides[self.model.labels_of][self.slides["call"] != self.slides["label"]]
         if len(wrong):
             lines.append(f"Called wrongly when held out: {listed(wrong)}.")
         return "\n".join([*lines, str(self.model.estimate)])
 
+    def plot(self) -> "Figure":
+        """The confusion matrix of the cross-validation."""
+        from fewpatch.reports import plots
+
+        return plots.plot_confusion(self.model.estimate.confusion, self.model.classes, "When held out")
+
 
 @dataclass(frozen=True, eq=False)
-class Verdicts:
-    """`table` is what the file `path` holds. `failures` names the slides that have no finished heatmap."""
+class Verdicts(Result):
+    """`table` is what the file `path` holds. `failures` names the slides that have no finished heatmap.
+
+    `cohort` has the scores, if labels were given, and `cautions` why they may mislead. `methods` is for a paper.
+    """
 
     path: Path
     table: pd.DataFrame
     report: Path
     failures: tuple[str, ...]
+    methods: str = field(repr=False)
+    cohort: CohortScores | None = field(repr=False)
+    cautions: tuple[str, ...]
 
     @property
     def failed(self) -> int:
@@ -84,7 +111,15 @@ class Verdicts:
             lines.append(f"Used in training, so no test of the models: {listed(seen)}.")
         if self.failures:
             lines.append(f"No call, since there is no finished heatmap: {listed(self.failures, 20)}.")
+        if self.cohort:
+            lines += ["Scored, with 95% intervals:", str(self.cohort), *self.cautions]
         return "\n".join(lines)
+
+    def plot(self) -> "Figure":
+        """Each slide's probabilities."""
+        from fewpatch.reports import plots
+
+        return plots.plot_shares(self.table, "prob_", "Probability")
 
 
 def verdict_train(
@@ -92,6 +127,7 @@ def verdict_train(
     labels: PathLike,
     out: PathLike,
     *,
+    labels_of: Unit | None = None,
     lesion: str | None = None,
     threshold: float = 0.5,
     seed: int = 0,
@@ -100,7 +136,8 @@ def verdict_train(
 
     Args:
         heatmaps: A folder that `predict` wrote.
-        labels: A table of `slide`, `label` and optionally `patient`.
+        labels: A table of `slide`, `label` and optionally `patient`; or of `patient` and `label`.
+        labels_of: "patient" if a label is true of the patient, and perhaps not of each of their slides.
         out: The JSON file to write.
         lesion: The patch class that lesions are made of. Needed unless one is plainly named as a tumour.
         threshold: The least probability of that class in a lesion, between 0 and 1.
@@ -120,7 +157,7 @@ def verdict_train(
         raise InputError(f"--threshold is {threshold}. Give a probability between 0 and 1.")
     with output_file(path, "verdict model", is_verdict_model):
         scans = _read_finished(folder)
-        slides, left_out = read_slide_labels(Path(labels), folder, scans, problems)
+        slides, left_out, unit = read_slide_labels(Path(labels), folder, scans, labels_of, problems)
         groups, folds = group_slides(slides, Path(labels))
         scans = {name: scans[name] for name in slides["slide"]}
         first, settings = slides["slide"][0], scans[slides["slide"][0]].method
@@ -136,7 +173,11 @@ def verdict_train(
         measured = pd.DataFrame(
             [found.features for _, found in _measure_lesions(folder, scans, lesion, threshold, on_map)]
         )
-        features, step_mm = measured.to_numpy(), settings.stride_px * settings.mpp / 1000
+        slides = slides.join(measured)
+        if unit == "patient":
+            slides = pick_worst_slides(slides)
+            groups, folds = group_slides(slides, Path(labels))
+        features, step_mm = slides[list(FEATURES)].to_numpy(), settings.stride_px * settings.mpp / 1000
         targets, classes = pd.factorize(slides["label"], sort=True)
         by_patient = bool((slides["patient"] != "").any())
         calls, estimate = cross_validate_slides(features, targets, groups, folds, step_mm, by_patient, seed)
@@ -149,21 +190,31 @@ def verdict_train(
             tissue=settings.tissue,
             within=settings.within,
             on_map=on_map,
+            labels_of=unit,
             linear=fit_linear(features, targets, step_mm),
             estimate=estimate,
             slide_keys=tuple(sorted(scan.slide.key for scan in scans.values())),
         )
         write_json(path, model.model_dump(mode="json"))
-    return VerdictTrained(model, path, slides.assign(call=classes[calls]).join(measured), left_out)
+    slides.insert(3, "call", classes[calls])
+    return VerdictTrained(model, path, slides, left_out, describe_verdict(model, scans))
 
 
-def verdict_predict(verdict_model: PathLike, heatmaps: PathLike, out: PathLike) -> Verdicts:
+def verdict_predict(
+    verdict_model: PathLike,
+    heatmaps: PathLike,
+    out: PathLike,
+    *,
+    labels: PathLike | None = None,
+    labels_of: Unit | None = None,
+) -> Verdicts:
     """Give each scanned slide a label, a probability and its lesions.
 
     Args:
         verdict_model: The file that `verdict_train` wrote.
         heatmaps: A folder that `predict` wrote.
         out: The folder to write in.
+        labels, labels_of: As in `verdict_train`, to score the calls on the slides that no training used.
 
     Returns:
         A row for each slide. One with no finished heatmap has none, so check `failed`.
@@ -182,7 +233,8 @@ def verdict_predict(verdict_model: PathLike, heatmaps: PathLike, out: PathLike) 
     if without_map:
         raise InputError(f"{source}: {listed(without_map)} were scanned before there were fine maps. Scan them again.")
     failures = _list_unfinished(source, scans)
-    names = _LESION_TABLE, _LESION_SHAPES, scan_files.REPORT, _VERDICTS
+    truth = None if labels is None else _read_test_labels(Path(labels), labels_of, model, source, scans)
+    names = _LESION_TABLE, _LESION_SHAPES, scan_files.PATIENT_TABLE, _METRICS, scan_files.REPORT, _VERDICTS
     with output_folder(out, "verdict predict", names) as folder, replacing(folder, names) as staging:
         rows, tables = [], {}
         for name, lesions in _measure_lesions(source, scans, model.lesion, model.threshold, model.on_map):
@@ -192,9 +244,58 @@ def verdict_predict(verdict_model: PathLike, heatmaps: PathLike, out: PathLike) 
             tables[name] = lesions.table
         table = pd.DataFrame(rows).astype({"lesion_count": int}).round(6)
         write_csv(staging / _LESION_TABLE, pd.concat(tables, names=["slide"]).reset_index("slide").round(6))
-        write_verdict_report(staging / scan_files.REPORT, source, model, scans, table, failures)
+        cohort, cautions = None, tuple[str, ...]()
+        if truth:
+            cohort = _score_verdicts(table, *truth, model)
+            cautions = (*cohort.list_cautions(), _UNCHECKED)
+            facts = {"format": "fewpatch verdict metrics", "version": 1, "classes": model.classes}
+            write_json(staging / _METRICS, facts | {"cohort": asdict(cohort), "cautions": cautions})
+        by_patient, methods = pick_worst_slides(table), describe_verdict(model, scans, cohort)
+        if len(by_patient):
+            write_csv(staging / scan_files.PATIENT_TABLE, by_patient.set_index("patient").reset_index())
+        shown = {"failures": failures, "cohort": cohort, "cautions": cautions, "methods": methods}
+        write_verdict_report(staging / scan_files.REPORT, source, model, scans, table, **shown)
         write_csv(staging / _VERDICTS, table)
-    return Verdicts(folder / _VERDICTS, table, folder / scan_files.REPORT, failures)
+    return Verdicts(folder / _VERDICTS, table, folder / scan_files.REPORT, failures, methods, cohort, cautions)
+
+
+def _read_test_labels(
+    path: Path, labels_of: Unit | None, model: VerdictModel, heatmaps: Path, scans: Mapping[str, Scan]
+) -> tuple[pd.DataFrame, Unit]:
+    """The labels of the slides that are new to both models, in the verdict's spelling, and what they describe."""
+    problems = Problems(str(path))
+    labels_of = labels_of or (model.labels_of if model.labels_of == "patient" else None)
+    slides, _, unit = read_slide_labels(path, heatmaps, scans, labels_of, problems)
+    learned = [name for name, scan in scans.items() if scan.slide.key in model.slide_keys]
+    patients = [*slides["patient"][slides["slide"].isin(learned)], *(scans[name].slide.patient for name in learned)]
+    seen = slides["slide"].isin(learned) | slides["patient"].map(fold_patient).isin(
+        set(map(fold_patient, patients)) - {""}
+    )
+    if seen.all():
+        raise InputError(f"{path}: training used all these slides or their patients. Label new ones to score on.")
+    if seen.any():
+        problems.warn(
+            f"not scored, since the verdict learned from them or their patients: {listed(slides['slide'][seen])}."
+        )
+    spelt = slides["label"].map(fold_name).map({fold_name(name): name for name in model.classes})
+    if spelt.isna().any():
+        raise InputError(
+            f"{path}: the verdict has no class named {listed(map(repr, slides['label'][spelt.isna()].unique()))}. "
+            f"Its classes are {listed(map(repr, model.classes), 20)}. Rename or remove those labels."
+        )
+    return slides.assign(label=spelt)[~seen], unit
+
+
+def _score_verdicts(table: pd.DataFrame, truth: pd.DataFrame, unit: Unit, model: VerdictModel) -> CohortScores:
+    slides = truth.merge(table.drop(columns=["label", "patient"]), on="slide")
+    # A patient's slides may differ only in that some are of the class that no lesion at all would give.
+    normal = model.classes[model.linear.probabilities(np.zeros((1, len(FEATURES)))).argmax()]
+    patients = pick_worst_slides(slides)
+    patients = patients.assign(label=patients["patient"].map(label_patients(slides, normal))).dropna(subset="label")
+    calls: Calls = {"slide": slides} if unit == "slide" else {}
+    if len(patients):
+        calls["patient"] = patients
+    return score_calls(calls, model.classes)
 
 
 def _measure_lesions(

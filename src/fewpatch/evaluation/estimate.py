@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fewpatch.evaluation.metrics import measure_accuracy
+from fewpatch.evaluation.slide_scores import CohortScores
 from fewpatch.inference.projection import Embeddings
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.patches.splits import Fold, group_folds, stratified_folds
@@ -17,15 +18,21 @@ NOT_ESTIMATED = "Accuracy was not estimated. Run `fewpatch evaluate` on slides t
 
 @dataclass(frozen=True)
 class Estimate:
-    """Accuracy on `patches` labelled patches that were held out as `method` says. `caveat` says why it may mislead."""
+    """Accuracy on `patches` labelled patches that were held out as `method` says. `caveat` says why it may mislead.
+
+    From labels of slides or patients, the accuracies are of those, and `cohort` adds their AUC and intervals.
+    """
 
     accuracy: float
     balanced_accuracy: float
     patches: int
     method: str
     caveat: str = ""
+    cohort: CohortScores | None = None
 
     def __str__(self) -> str:
+        if self.cohort:
+            return f"Estimated with 95% intervals, {self.method}:\n{self.cohort}\n{self.caveat}".strip()
         figures = f"{self.accuracy:.1%} (balanced {self.balanced_accuracy:.1%}) on {self.patches:,} patches"
         return f"Estimated accuracy: {figures}, {self.method}. {self.caveat}".strip()
 

@@ -9,6 +9,8 @@ from matplotlib.ticker import PercentFormatter
 from fewpatch.console import counted, listed
 from fewpatch.evaluation.leakage import Overlap
 from fewpatch.evaluation.metrics import Scores
+from fewpatch.evaluation.slide_scores import CohortScores
+from fewpatch.patches.bags import Unit
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.reports.pictures import picture
 
@@ -41,6 +43,24 @@ def list_cautions(
     if unlabelled:
         cautions.append(f"Left out {counted(unlabelled, 'patch')} with no label.")
     return tuple(filter(None, cautions))
+
+
+def list_slide_cautions(
+    table: pd.DataFrame, unit: Unit, cohort: CohortScores, overlap: Overlap, unfamiliar: float
+) -> tuple[str, ...]:
+    """As `list_cautions`, for a `table` with a row for each slide or patient."""
+    cautions, rest = [], overlap.without_any
+    seen = table[unit][(table["overlap_labelled"] != "") | (table["overlap_unlabelled"] != "")]
+    if len(seen):
+        others = f"{rest.accuracy:.1%} on {counted(rest.patches, unit)}" if rest.patches else "none is left"
+        cautions.append(
+            f"The scores are optimistic, since training saw the pixels, slide or patient of {counted(len(seen), unit)} "
+            f"({listed(seen)}). Accuracy without them: {others}."
+        )
+    cautions += cohort.list_cautions()
+    if unfamiliar > MANY_UNFAMILIAR:
+        cautions.append(f"{unfamiliar:.0%} of the tiles are unlike the training data. Check the stain and --mpp.")
+    return tuple(cautions)
 
 
 def score_each_slide(table: pd.DataFrame) -> list[dict[str, object]]:

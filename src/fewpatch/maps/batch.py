@@ -34,6 +34,7 @@ class BatchResult:
     failures: list[str]
     scanned: int
     skipped: int
+    methods: str
 
 
 def scan_batch(
@@ -80,9 +81,10 @@ def scan_batch(
             rows = tabulate(settings.classes, {name: scan for name, scan in scans.items() if name not in record.errors})
             if len(rows):
                 write_csv(staging / name, rows)
-        write_scan_report(staging / scan_files.REPORT, out, settings, scans, record.errors)
+        methods = write_scan_report(staging / scan_files.REPORT, out, settings, scans, record.errors)
     scanned = sum(task.folder.name not in errors for task in todo)
-    return BatchResult(table, errors, [record.errors[name] for name in errors], scanned, len(tasks) - len(todo))
+    failures = [record.errors[name] for name in errors]
+    return BatchResult(table, errors, failures, scanned, len(tasks) - len(todo), methods)
 
 
 def _open_slides(

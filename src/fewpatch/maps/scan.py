@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from fewpatch.errors import InputError
+from fewpatch.evaluation.methods import describe_model
 from fewpatch.inference.model_data import require_mpp
 from fewpatch.inference.runtime import Precision
 from fewpatch.maps import overlays, picture, scan_files
+from fewpatch.maps.heatmap import Heatmap
 from fewpatch.maps.measure import Areas, measure_areas
 from fewpatch.maps.scan_files import MeasuredRegion, Scan, ScannedSlide, ScanSettings
 from fewpatch.maps.segment import Segmentation, lay_tokens, segment_slide
@@ -98,6 +100,8 @@ class Scanner:
             colours=model.colours,
             selection=task.selection.key,
             regions=tuple(regions),
+            evidence=_pool_tiles(model, found.tiles, task),
+            model_methods=describe_model(model),
         )
         write_json(folder / scan_files.RECORD, scan.model_dump(mode="json"))
 
@@ -109,6 +113,15 @@ class Scanner:
                 raise InputError(f"{self.model_path}: the model was replaced during the scan. Run the command again.")
             self.model = model
         return self.model
+
+
+def _pool_tiles(model: Model, tiles: Heatmap, task: ScanTask) -> tuple[float, ...]:
+    """The slide's evidence, from the tiles that are mostly selected. There is none without a slide head or a tile."""
+    selected = task.selection.make_mask(tiles.squares)
+    probabilities = (
+        tiles.probabilities if selected is None else tiles.probabilities[selected[tiles.rows, tiles.columns]]
+    )
+    return tuple(model.slide_head.pool_tiles(probabilities)) if model.slide_head and len(probabilities) else ()
 
 
 def write_results(
@@ -150,4 +163,5 @@ def settle_scan(
         precision=precision,
         notice=notice,
         within=within and fold_class(within),
+        slide_head=model.slide_head,
     )

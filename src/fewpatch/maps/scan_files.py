@@ -1,6 +1,7 @@
 """A slide's folder of results, and scan.json: the record, written last, that says it is finished and from what."""
 
 import json
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from fewpatch.errors import InputError
 from fewpatch.maps.heatmap import Heatmap, read_tiles
 from fewpatch.maps.measure import Areas
 from fewpatch.maps.tissue_map import TissueMap
+from fewpatch.model.slide_head import SlideHead
 from fewpatch.settings import Settings
 from fewpatch.slides.colours import class_colours
 from fewpatch.slides.readers.pyramid import Box, Colour
@@ -47,9 +49,13 @@ class ScanSettings(Settings):
     precision: Literal["auto", "float32"]
     notice: str | None
     within: str | None = None
+    slide_head: SlideHead | None = None
 
     @property
     def tile_mm2(self) -> float:
+        """The area that shares are corrected by. A focal finding's head is not balanced, so no tissue is enough."""
+        if self.slide_head and self.slide_head.normal is not None:
+            return math.inf
         return (self.size_px * self.mpp / 1000) ** 2
 
     @property
@@ -93,6 +99,8 @@ class Scan(Settings):
     colours: tuple[Colour, ...] = ()
     selection: str = ""  # a digest of the user's regions
     regions: tuple[MeasuredRegion, ...] = ()
+    evidence: tuple[float, ...] = ()  # for each class, as the method's slide head pooled it
+    model_methods: str = ""  # how the model was made, for a methods paragraph
     runtime: str
     tiles: int
     unreadable_tiles: int

@@ -2,19 +2,25 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
 from PIL import Image
 
+from fewpatch import __version__
+from fewpatch.console import counted
+from fewpatch.evaluation.slide_calls import describe_call
 from fewpatch.maps import scan_files
 from fewpatch.maps.measure import Areas, add_areas
 from fewpatch.maps.picture import area_text
 from fewpatch.maps.scan_files import Scan, ScanSettings
 from fewpatch.patches.identity import fold_name
 from fewpatch.reports import picture, write_report
+from fewpatch.reports.citations import cite
 
 MAX_PICTURED = 100  # slides, which keeps a report to about 20 MB
 PICTURE_PX = 640
@@ -38,6 +44,7 @@ def cohort_table(classes: Sequence[str], scans: Mapping[str, Scan], failures: Ma
             "unreadable_tiles": scan.unreadable_tiles,
             "mpp": scan.grid.mpp,
             "error": failures.get(name, ""),
+            **_call_together([scan]),
         }
         for name, scan in scans.items()
     ]
@@ -46,7 +53,8 @@ def cohort_table(classes: Sequence[str], scans: Mapping[str, Scan], failures: Ma
     areas = [*(f"area_mm2_{name}" for name in classes), "unfamiliar_mm2"]
     shares = [f"share_{name}" for name in classes]
     columns = ["slide", "status", "tissue_mm2", *areas, "unfamiliar_share", *counts, "trained_on"]
-    table = pd.DataFrame(rows, columns=[*columns, "patient", "file", "mpp", "error", *shares]).round(6)
+    calls = ["label", *(f"prob_{name}" for name in classes)] if any(scan.evidence for scan in scans.values()) else []
+    table = pd.DataFrame(rows, columns=[*columns, "patient", "file", "mpp", "error", *shares, *calls]).round(6)
     return table.astype(dict.fromkeys(counts, "Int64")).sort_values("slide", ignore_index=True)
 
 
@@ -60,7 +68,7 @@ def patient_table(classes: Sequence[str], scans: Mapping[str, Scan]) -> pd.DataF
     for _, by_content in sorted(patients.items()):
         own = list(by_content.values())
         areas = _list_areas(classes, add_areas([scan.areas for scan in own]))
-        rows.append({"patient": own[0].slide.patient, "slides": len(own), **areas})
+        rows.append({"patient": own[0].slide.patient, "slides": len(own), **areas, **_call_together(own)})
     return pd.DataFrame(rows).round(6)
 
 
@@ -73,6 +81,33 @@ def region_table(classes: Sequence[str], scans: Mapping[str, Scan]) -> pd.DataFr
         for one in scan.regions
     ]
     return pd.DataFrame(rows).round(6)
+
+
+def _call_together(scans: Sequence[Scan]) -> dict[str, Any]:
+    """`label` and `prob_<class>` of one slide, or of one patient's slides, if the model calls slides."""
+    method, pooled = scans[0].method, [scan for scan in scans if scan.evidence]
+    if not (method.slide_head and pooled):
+        return {}
+    evidence = method.slide_head.pool_slides(np.array([one.evidence for one in pooled]), [one.tiles for one in pooled])
+    return describe_call(method.slide_head, method.classes, evidence)
+
+
+def _describe_methods(method: ScanSettings, scans: Sequence[Scan]) -> str:
+    if not scans:
+        return ""
+    tissue = "the whole image" if method.tissue == "everything" else "the detected tissue"
+    where = f" inside the regions annotated as {method.within}" if method.within else ""
+    shares = "" if math.isinf(method.tile_mm2) else " Shares of rare classes were corrected (Saerens et al., 2002)."
+    return cite(
+        describe_patch_model(scans),
+        f"With fewpatch {__version__}, {tissue} of {counted(len(scans), 'slide')}{where} was mapped in tiles taken "
+        f"every {method.stride_px} px, and each class's area was measured on the map.{shares}",
+    )
+
+
+def describe_patch_model(scans: Iterable[Scan]) -> str:
+    """The methods of the one model that made these scans. Scans of 0.1.0 do not record them."""
+    return max(scan.model_methods for scan in scans) or "These scans do not record how their model was trained."
 
 
 def _list_areas(classes: Sequence[str], areas: Areas) -> dict[str, float]:
@@ -96,9 +131,9 @@ def shrink_picture(image: Image.Image) -> str:
 
 def write_scan_report(
     path: Path, out: Path, method: ScanSettings, scans: Mapping[str, Scan], failures: Mapping[str, str]
-) -> None:
-    """Write the report of the scans in the folder `out`."""
-    pictures = {}
+) -> str:
+    """Write the report of the scans in the folder `out`, and return its methods paragraph."""
+    pictures, methods = {}, _describe_methods(method, list(scans.values()))
     for name in sorted(scans, key=lambda name: not scans[name].unlike_training)[:MAX_PICTURED]:
         tissue_path, page_path = out / name / scan_files.THUMBNAIL, out / name / scan_files.PICTURE
         with suppress(OSError), Image.open(tissue_path) as tissue, Image.open(page_path) as page:  # unless deleted
@@ -112,7 +147,10 @@ def write_scan_report(
         scans=scans,
         failures=failures,
         pictures=pictures,
+        calls={name: _call_together([scan]) for name, scan in scans.items()},
+        methods=methods,
         tissue_mm2=sum(scan.tissue_mm2 for scan in scans.values()),
         unlike_share=scan_files.UNLIKE_TRAINING_SHARE,
         area=area_text,
     )
+    return methods

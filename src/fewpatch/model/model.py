@@ -15,6 +15,7 @@ from fewpatch.model.encoder import Encoder, EncoderInfo
 from fewpatch.model.head import Head, HeadInfo
 from fewpatch.model.leakage_record import LeakageRecord
 from fewpatch.model.out_of_distribution import OutOfDistribution
+from fewpatch.model.slide_head import SlideHead
 from fewpatch.model.token_head import TokenHead
 from fewpatch.settings import Settings, validate_settings
 from fewpatch.slides.colours import class_colours
@@ -39,6 +40,7 @@ class _ModelHeader(Settings):
     provenance: dict[str, Any]
     has_private_ids: bool = False
     colours: tuple[Colour, ...] | None = None
+    slide_head: SlideHead | None = None
 
 
 class Model(nn.Module):
@@ -50,6 +52,7 @@ class Model(nn.Module):
         classes: The class names, in the order of the logits. An encoder from `pretrain` has none.
         colours: Each class's RGB in maps and pictures.
         token_head: Classifies each token, for fine maps. Without one, slides are mapped by whole tiles.
+        slide_head: Calls whole slides and patients from their tiles, if the model learned from their labels.
         size_px: The side of a patch, in pixels at `mpp`.
         mpp: The patches' µm/px, or None if training did not know it.
         ood: Scores how far features are out of the training distribution.
@@ -78,6 +81,7 @@ class Model(nn.Module):
         self.classes, self.colours = tuple(classes), tuple(classes.values())
         self.size_px, self.mpp = field_of_view
         self.leakage, self.provenance = leakage, provenance
+        self.slide_head: SlideHead | None = None
         self.path: Path | None = None
         self.eval()
 
@@ -88,7 +92,8 @@ class Model(nn.Module):
     def key(self) -> str:
         """A digest of all that decides the predictions."""
         described = self.encoder.info.model_dump(), self.head.info.model_dump(), self.classes, self.size_px, self.mpp
-        return digest(described, digest_arrays(self._list_arrays(self.leakage)))
+        pooling = [self.slide_head.model_dump()] if self.slide_head else []
+        return digest(described, digest_arrays(self._list_arrays(self.leakage)), *pooling)
 
     def save(self, path: PathLike) -> None:
         """Write the model, which is safe to share, and beside it the private file of its training ids, which is not."""
@@ -101,6 +106,7 @@ class Model(nn.Module):
             mpp=self.mpp,
             encoder=self.encoder.info,
             head=self.head.info,
+            slide_head=self.slide_head,
             provenance=self.provenance,
             has_private_ids=bool(len(leakage.ids)) or leakage.ids_missing,
         )
@@ -176,7 +182,7 @@ def load_model(source: PathLike | Model, *, allow_encoder: bool = False) -> Mode
         model.load_state_dict({re.sub(r"^novelty\.", "ood.", name): torch.tensor(arrays[name]) for name in arrays})
     except (KeyError, RuntimeError, TypeError, ValueError):
         raise InputError(f"{path}: the file is damaged. Copy it again, or train again.") from None
-    model.path = path.absolute()
+    model.slide_head, model.path = header.slide_head, path.absolute()
     return model
 
 

@@ -11,6 +11,7 @@ import numpy.typing as npt
 import pandas as pd
 
 from fewpatch.errors import InputError
+from fewpatch.patches.bags import BAG_COLUMNS, settle_bags
 from fewpatch.patches.field_of_view import DEFAULT_SIZE_PX
 from fewpatch.patches.labels import drop_contradictions, unify_spelling
 from fewpatch.patches.options import DataOptions
@@ -31,6 +32,7 @@ from fewpatch.storage.files import PathLike
 Data = PathLike | PatchSet
 AnyData: TypeAlias = Data | pd.DataFrame | Images
 _Source: TypeAlias = Path | PatchSet | pd.DataFrame
+_SAME_PATCH = ["key", "label", *BAG_COLUMNS.values()]
 
 
 def open_data(data: AnyData | Sequence[AnyData], options: DataOptions) -> PatchSet:
@@ -49,17 +51,19 @@ def open_data(data: AnyData | Sequence[AnyData], options: DataOptions) -> PatchS
     options = options.at(first.size_px, first.mpp or options.field_of_view.mpp)
     parts = [first if at == leader else _open_one(one, options, problems) for at, one in enumerate(several)]
     patches = join_sets(restore_zeros(parts))
-    table, classes = patches.table, patches.classes
+    table = patches.table
     if not isinstance(data, PatchSet):
         table = drop_contradictions(table.assign(label=unify_spelling(table["label"], problems)), problems)
         if len(parts) > 1:
-            table = _unify_ids(table, problems).drop_duplicates(["key", "label"])
+            table = _unify_ids(table, problems).drop_duplicates(table.columns.intersection(_SAME_PATCH))
         if table.empty:
             raise problems.nothing_left()
-        table, classes = fill_slides(table), list_classes(table)
+        table = fill_slides(table)
     if options.patients:
         table = fill_patients(table, None, options.patients, problems)
-    table = complete_groups(table, problems)
+    table = settle_bags(complete_groups(table, problems), options.labels_of, problems)
+    is_as_given = isinstance(data, PatchSet) and table["label"].equals(patches.table["label"])
+    classes = patches.classes if is_as_given else list_classes(table)
     return replace(patches, table=table, classes=classes, name=problems.name, problems=tuple(problems.found))
 
 

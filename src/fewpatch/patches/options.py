@@ -9,6 +9,7 @@ from fewpatch.slides.tissue import TissueRule
 from fewpatch.storage.files import PathLike
 
 Tiles = Literal["labelled", "all"]
+LabelsOf = Literal["patch", "slide", "patient"]
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,8 @@ class SlideOptions:
         unannotated: The class of tissue outside every annotation, also on slides with no annotation file.
         annotation_offset: (x, y) in level-0 pixels, added to annotations in place of QuPath's own origin.
         tissue: "detect" leaves out glass and pen ink, "keep-ink" only glass, and "everything" nothing.
-        max_per_class: The most training patches of one class from one slide. None takes all.
+        max_per_class: The most training patches of one class from one slide, and the most tiles of a slide that is
+            labelled as a whole. None takes all.
         seed: Draws those patches. None takes the command's own seed.
 
     Raises:
@@ -44,7 +46,10 @@ class SlideOptions:
 
 @dataclass(frozen=True)
 class DataOptions:
-    """The options of `fewpatch.load`, which explains each. `fallback_mpp` is for files that state no resolution."""
+    """The options of `fewpatch.load`, which explains each. `fallback_mpp` is for files that state no resolution.
+
+    `labels_of` says what a label describes. With None, that of a whole slide describes the slide, and others a patch.
+    """
 
     fallback_mpp: float | None = None
     field_of_view: FieldOfView = FieldOfView()
@@ -54,9 +59,12 @@ class DataOptions:
     tiles: Tiles = "labelled"
     skip_bad: bool = False
     quiet: bool = False
+    labels_of: LabelsOf | None = None
 
     def __post_init__(self) -> None:
         check_mpp(self.fallback_mpp)
+        if self.labels_of not in (None, *get_args(LabelsOf)):
+            raise InputError(f"--labels-of {self.labels_of!r} is unknown. Use {', '.join(get_args(LabelsOf))}.")
         if not 0 <= self.seed < 2**32:
             raise InputError(f"--seed {self.seed}: give a number from 0 to {2**32 - 1}.")
 

@@ -57,6 +57,7 @@ class PatchSet:
     | `key` | A digest of the patch's content: equal keys at equal `size_px` and `mpp` mean equal pixels |
     | `slide_key` | A digest of the slide file's content, for patches cut from one |
 
+    Labels of whole slides or patients are in one more column, `slide_label` or `patient_label`.
     The table's index numbers the patches as `reader` knows them, and survives `take`.
     `given_mpp` is the µm/px of each source that had it from a table or an option, and not from itself.
     `reader` is safe to call from several threads, and can be pickled. `drawn` has the outlines and clicks that gave

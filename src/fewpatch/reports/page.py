@@ -1,8 +1,9 @@
 """Filling in a report's template.
 
 A template extends "base.html" and fills the blocks `title`, `lead` (a line under the title), `content` and, for
-rules of its own, `style`. The value `notice`, if given, becomes a banner. "parts.html" holds shared macros, and
-"style.css" names the classes there are. The filters are `percent`, `count`, `decimals` and `rgb`.
+rules of its own, `style`. The value `notice`, if given, becomes a banner, and `methods` a last section. "parts.html"
+and "scores.html" hold shared macros, and "style.css" names the classes there are. The filters are `percent`, `count`,
+`decimals` and `rgb`.
 """
 
 import math
@@ -25,7 +26,8 @@ def write_report(path: Path, template: str, **values: object) -> None:
         lstrip_blocks=True,
     )
     environment.filters.update(percent=_percent, count="{:,}".format, decimals=_decimals, rgb=_rgb)
-    page = environment.get_template(template).render({"notice": None, "fewpatch_version": __version__, **values})
+    defaults = {"notice": None, "methods": None, "fewpatch_version": __version__}
+    page = environment.get_template(template).render(defaults | values)
     write_text(path, page)
 
 

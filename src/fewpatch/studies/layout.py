@@ -12,6 +12,7 @@ import numpy as np
 from fewpatch import __version__
 from fewpatch.errors import InputError
 from fewpatch.model.model import load_model
+from fewpatch.patches.bags import refuse_bags
 from fewpatch.patches.field_of_view import FieldOfView
 from fewpatch.patches.loading import open_data
 from fewpatch.patches.options import DataOptions, SlideOptions
@@ -190,13 +191,16 @@ def _plan_pretraining(plan: Plan, method: Method, folder: Path, open_once: _Open
 def _open_data(plan: Plan, recipe: Recipe, open_once: _Opener) -> _Sides:
     """The training, validation and test data, cut as the recipe asks."""
     options = DataOptions(plan.mpp, FieldOfView(recipe.patch_size, recipe.mpp), plan.patients, plan.slides)
+    options = replace(options, labels_of=plan.labels_of)
     data = open_once(plan.data, options if plan.test else options.for_testing())  # folds of it are tested on
+    refuse_bags(data.patches, "a comparison")
     remedy = "Give a folder for each class, a table with a `label` column, or annotated slides."
     if len(data.patches.classes) < 2:
         raise InputError(f"{plan.data}: a comparison needs labels of at least two classes. {remedy}")
 
     def open_alike(path: str) -> SharedData:
         other = open_once(path, options.at(data.patches.size_px, data.patches.mpp).for_testing())
+        refuse_bags(other.patches, "a comparison")
         if not other.patches.classes:
             raise InputError(f"{path}: nothing is labelled. {remedy}")
         other.patches.with_classes(data.patches.classes)  # refuses a class that training lacks

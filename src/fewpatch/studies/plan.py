@@ -73,6 +73,7 @@ class Plan(Settings):
     validation: str | None = None
     test: str | None = None
     patients: str | None = None
+    labels_of: Literal["patch"] | None = None
     mpp: PositiveFloat | None = None
     weak_mpp: PositiveFloat | None = None
     slides: SlideOptions = SlideOptions()

@@ -21,14 +21,16 @@ from fewpatch.model.head import Head, HeadInfo
 from fewpatch.model.leakage_record import IDS_UNCHECKED, LeakageRecord
 from fewpatch.model.model import Model
 from fewpatch.model.out_of_distribution import OutOfDistribution, fit_out_of_distribution
+from fewpatch.patches.bags import BAG_COLUMNS
 from fewpatch.patches.patchset import PatchSet, list_classes
 from fewpatch.patches.sources.listing import SPLIT_NAMES
 from fewpatch.training.finetune.loop import TrainingLog, optimise
 from fewpatch.training.finetune.step import Network
 from fewpatch.training.probe.classifier import Logits, fit_temperature, match_temperature
-from fewpatch.training.probe.fit import fit_probe
+from fewpatch.training.probe.fit import PRETRAINED_ON_THEM, fit_probe
 from fewpatch.training.probe.tokens import fit_token_head
-from fewpatch.training.recipe import Recipe
+from fewpatch.training.recipe import Recipe, recipe_names
+from fewpatch.training.slide_labels import choose_tiles, fit_bag_probe, list_normals
 from fewpatch.training.start import prepare_start
 
 SAMPLE_PATCHES = 512
@@ -37,12 +39,16 @@ VALIDATION_FOLDS = 10  # one of which is set aside when a recipe picks its best 
 
 @dataclass(frozen=True, eq=False)
 class Fitted:
-    """`log` is None for a frozen encoder. `label_errors` lists the labels most likely to be wrong, where known."""
+    """`log` is None for a frozen encoder. `label_errors` lists the labels most likely to be wrong, where known.
+
+    From labels of slides or patients, `held_out` has the call on each in the cross-validation.
+    """
 
     model: Model
     estimate: Estimate | None = None
     log: TrainingLog | None = None
     label_errors: pd.DataFrame | None = None
+    held_out: pd.DataFrame | None = None
 
 
 def fit(
@@ -96,12 +102,45 @@ def fit(
         estimate = _estimate_on_validation(logits, validation, recipe, leakage)
         leakage = leakage.including(validation, "labelled")
     provenance = record_provenance(recipe, start.kind, seed, training_log) | record_labels(patches, estimate)
+    if recipe.head and unlabelled is not None:
+        provenance["unlabelled"] = len(probe.known.patches) - len(patches)
     ood = fit_out_of_distribution(known.features, head)
     token_head = fit_token_head(start.encoder, known, patches, device) if for_maps else None
     model = Model(
         start.encoder, head, token_head, patches.colours, (patches.size_px, patches.mpp), ood, leakage, provenance
     )
     return Fitted(model, estimate, training_log, label_errors)
+
+
+def fit_slide_labels(
+    patches: PatchSet, recipe: Recipe, *, normal: str | None = None, seed: int = 0, device: str | torch.device = "auto"
+) -> Fitted:
+    """Train by multiple-instance learning on the labels of slides or patients, and on any tiles' own labels.
+
+    `normal` is the class with no finding. The model has no token head: such labels say too little about edges.
+    """
+    if recipe.loop or not recipe.head:
+        raise InputError(
+            f"recipe {recipe.name}: it fine-tunes, which needs labels of patches. Use --recipe quick or, if each slide "
+            "is wholly of its class, --labels-of patch."
+        )
+    patches = choose_tiles(patches)
+    normals, start = list_normals(patches, normal), prepare_start(recipe, patches, patches.size_px, seed)
+    known = collect_features(start.encoder, patches, recipe.head, pick_device(device))
+    probe = fit_bag_probe(known, normals, recipe.head.estimate_folds, seed)
+    estimate, table, unit = probe.estimate, known.patches.table, probe.slide_head.labels_of
+    if estimate and start.leakage.touches(table):
+        estimate = estimate.with_caveat(PRETRAINED_ON_THEM)
+    elif estimate and start.leakage.ids_missing:
+        estimate = estimate.with_caveat(IDS_UNCHECKED)
+    counts = table[unit].groupby(table[BAG_COLUMNS[unit]]).nunique().drop("", errors="ignore").to_dict()
+    labels = {"labels": counts, "tiles": len(table), "marked_tiles": len(known.patches.labelled())}
+    provenance = record_provenance(recipe, start.kind, seed) | labels | {"estimate": estimate and asdict(estimate)}
+    ood, leakage = fit_out_of_distribution(known.features, probe.head), start.leakage.including(patches, "labelled")
+    field_of_view = patches.size_px, patches.mpp
+    model = Model(start.encoder, probe.head, None, patches.colours, field_of_view, ood, leakage, provenance)
+    model.slide_head = probe.slide_head
+    return Fitted(model, estimate, held_out=probe.held_out.get(unit))
 
 
 def fit_encoder(
@@ -132,7 +171,9 @@ def fit_encoder(
 def record_provenance(recipe: Recipe, init: str, seed: int, training_log: TrainingLog | None = None) -> dict[str, Any]:
     """How a model was made. `init` is the kind of start, which stands in for its path."""
     settings = recipe.model_dump(mode="json", exclude={"name"}) | {"init": init}
-    return {"fewpatch": __version__, "recipe": settings, "seed": seed, **(asdict(training_log) if training_log else {})}
+    named = {"recipe_name": recipe.name} if recipe.name in recipe_names() else {}  # a file's name may be private
+    made = {"fewpatch": __version__, "recipe": settings, **named, "seed": seed}
+    return made | (asdict(training_log) if training_log else {})
 
 
 def record_labels(patches: PatchSet, estimate: Estimate | None) -> dict[str, Any]:

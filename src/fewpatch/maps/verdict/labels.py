@@ -14,10 +14,12 @@ from fewpatch.errors import InputError
 from fewpatch.maps.cohort import CohortRecord, find_training_ties
 from fewpatch.maps.scan_files import Scan, ScanSettings
 from fewpatch.model.leakage_record import IDS_UNCHECKED, LeakageRecord
+from fewpatch.patches.bags import BAG_COLUMNS, Unit, label_each_bag
 from fewpatch.patches.identity import SlideIndex, find_lone_numbers, fold_name, fold_number, spell_file_name
 from fewpatch.patches.labels import unify_spelling
 from fewpatch.patches.patchset import Mask
 from fewpatch.patches.problems import Problems
+from fewpatch.patches.tables.patients import fold_patient
 from fewpatch.patches.tables.reading import read_table
 
 _LESION_WORD = re.compile(r"tumou?r|cancer|carcinoma|malignant|metastas[ie]s|lesion")
@@ -40,10 +42,17 @@ def choose_lesion(classes: Sequence[str], lesion: str | None, heatmaps: Path) ->
 
 
 def read_slide_labels(
-    path: Path, heatmaps: Path, scans: Mapping[str, Scan], problems: Problems
-) -> tuple[pd.DataFrame, tuple[str, ...]]:
-    """`slide` (a folder's name), `label` and `patient` of the held-out slides, and the names of those that are not."""
-    table = read_table(path, ["slide", "label"], ["patient"])
+    path: Path, heatmaps: Path, scans: Mapping[str, Scan], labels_of: Unit | None, problems: Problems
+) -> tuple[pd.DataFrame, tuple[str, ...], Unit]:
+    """`slide` (a folder's name), `label` and `patient` of the held-out slides, and the names of those that are not.
+
+    Last comes what the labels describe: by default patients, if the table names no slide.
+    """
+    if labels_of not in (None, *BAG_COLUMNS):
+        raise InputError(f"--labels-of {labels_of!r}: a verdict's labels are of a slide or a patient. Give either.")
+    table = read_table(path, ["label"], ["slide", "patient"])
+    if (table["slide"] == "").all():
+        table, labels_of = _list_patients_slides(path, table, scans, problems), labels_of or "patient"
     folders = _find_folders(path, table["slide"], heatmaps, scans)
     table = table.assign(label=unify_spelling(table["label"], problems))
     lost, table = table[folders == ""], table.assign(slide=folders)[folders != ""]
@@ -72,7 +81,11 @@ def read_slide_labels(
             f"left out {counted(len(left_out), 'slide')} that the patch model trained on, or of the same patients, "
             f"since their heatmaps look better than a new slide's will: {listed(left_out)}."
         )
-    table = table[~leaked & (table["label"] != "")]
+    table = table[~leaked]
+    if labels_of == "patient":
+        given = table.assign(id=table["slide"])[table["label"] != ""]
+        table = table.assign(label=table["patient"].map(label_each_bag(given, "patient", problems)).fillna(""))
+    table = table[table["label"] != ""]
     for column in ("label", "patient"):
         stated = table[table[column] != ""].drop_duplicates(["key", column])
         for line, slide in stated["slide"][stated["key"].duplicated()].items():
@@ -81,7 +94,24 @@ def read_slide_labels(
     unknown = int((table["patient"] == "").sum())
     if 0 < unknown < len(table):
         problems.warn(f"no patient is given for {counted(unknown, 'slide')}, so each counts as a patient of its own.")
-    return table[["slide", "label", "patient"]].reset_index(drop=True), left_out
+    return table[["slide", "label", "patient"]].reset_index(drop=True), left_out, labels_of or "slide"
+
+
+def _list_patients_slides(
+    path: Path, table: pd.DataFrame, scans: Mapping[str, Scan], problems: Problems
+) -> pd.DataFrame:
+    """A table of patients as one of their scanned slides."""
+    patients = pd.Series({name: fold_patient(scan.slide.patient) for name, scan in scans.items() if scan.slide.patient})
+    folders = table["patient"].map(fold_patient).map(patients.groupby(patients).groups)
+    if folders.isna().all():
+        raise InputError(
+            f"{path}: it names no slide, and no patient of the heatmaps. Add a slide column, or run `fewpatch predict` "
+            "again with --patients: finished slides are skipped."
+        )
+    lacking = table["patient"][folders.isna()]
+    if len(lacking):
+        problems.warn(f"left out {counted(len(lacking), 'patient')} with no finished heatmap: {listed(lacking)}.")
+    return table.assign(slide=folders).dropna(subset="slide").explode("slide").astype(str)
 
 
 def _respell_numbers(names: pd.Series, known: pd.Series) -> pd.Series:

@@ -16,6 +16,7 @@ from fewpatch.errors import InputError
 from fewpatch.evaluation.intervals import Floats, wilson
 from fewpatch.evaluation.metrics import measure_accuracy
 from fewpatch.maps.verdict.lesions import FEATURES
+from fewpatch.patches.bags import Unit
 from fewpatch.patches.splits import split_groups
 from fewpatch.settings import Settings, validate_settings
 from fewpatch.slides.tiling import Ints
@@ -80,6 +81,7 @@ class VerdictModel(Settings):
     tissue: str | None = None  # version 1 did not record it
     within: str | None = None
     on_map: bool = False  # whether lesions are measured on the map; version 1 measured whole tiles
+    labels_of: Unit = "slide"
     features: tuple[str, ...] = FEATURES
     linear: Linear
     estimate: VerdictEstimate
@@ -109,6 +111,14 @@ def is_verdict_model(path: Path) -> bool:
     """Whether the file says that it is one."""
     small = path.is_file() and path.stat().st_size <= MAX_FILE_BYTES
     return small and read_record(path).get("format") == "fewpatch verdict"
+
+
+def pick_worst_slides(slides: pd.DataFrame) -> pd.DataFrame:
+    """Of a table with FEATURES, the row that stands for each known `patient`: that of their largest lesion."""
+    worst_first = slides.sort_values(["largest_area_mm2", "max_probability"], ascending=False, kind="stable")
+    return (
+        worst_first[worst_first["patient"] != ""].drop_duplicates("patient").sort_values("patient", ignore_index=True)
+    )
 
 
 def group_slides(slides: pd.DataFrame, origin: Path) -> tuple[Ints, int]:

@@ -1,20 +1,24 @@
 """The lesions behind each verdict, for QuPath and in a report."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from PIL import Image
 
+from fewpatch import __version__
+from fewpatch.console import counted
+from fewpatch.evaluation.slide_scores import CohortScores
 from fewpatch.maps import scan_files
 from fewpatch.maps.picture import area_text, sample_tokens, tint
 from fewpatch.maps.scan_files import Scan
-from fewpatch.maps.scan_report import MAX_PICTURED, shrink_picture
+from fewpatch.maps.scan_report import MAX_PICTURED, describe_patch_model, shrink_picture
 from fewpatch.maps.tissue_map import OFF_TISSUE
 from fewpatch.maps.verdict.lesions import Lesions, read_lesions
 from fewpatch.maps.verdict.model import VerdictModel
 from fewpatch.reports import write_report
+from fewpatch.reports.citations import cite
 from fewpatch.slides.annotations import qupath
 
 LISTED_LESIONS = 5
@@ -39,13 +43,32 @@ def lesion_features(lesions: Lesions, model: VerdictModel, scan: Scan) -> Iterat
         )
 
 
+def describe_verdict(model: VerdictModel, scans: Mapping[str, Scan], tested: CohortScores | None = None) -> str:
+    """A paragraph for a paper, with its references."""
+    estimate, unit = model.estimate, model.labels_of
+    counts = ", ".join(f"{sum(row):,} {name}" for name, row in zip(model.classes, estimate.confusion, strict=True))
+    sentences = [
+        describe_patch_model(scans.values()),
+        f"With fewpatch {__version__}, slides were then classified from their maps, after Teh and Taylor, 2019b: by a "
+        f"logistic regression on {len(model.features)} measures of the lesions in which {model.lesion} had a "
+        f"probability of {model.threshold:g} or more. It was fitted on {counted(estimate.slides, f'labelled {unit}')} "
+        f"({counts}), and cross-validated by {estimate.grouped_by} in {estimate.folds} folds.",
+    ]
+    if unit == "patient" or (tested and tested.patients):
+        sentences.append("A patient was judged by the slide with the largest lesion.")
+    if tested:
+        sizes = " of ".join(counted(found.patches, unit) for unit, found in tested.by_unit.items())
+        sentences.append(f"It was tested on {sizes}, with 95% bootstrap intervals over {tested.main.intervals.unit}s.")
+    return cite(*sentences)
+
+
 def write_verdict_report(
     path: Path,
     heatmaps: Path,
     model: VerdictModel,
     scans: Mapping[str, Scan],
     table: pd.DataFrame,
-    failures: Sequence[str],
+    **shown: object,
 ) -> None:
     """Write the report, which pictures the least certain slides first."""
     pictured = []
@@ -73,7 +96,7 @@ def write_verdict_report(
         model=model,
         rows=table.to_dict("records"),
         pictured=pictured,
-        failures=failures,
+        **shown,
         key=[("largest lesion", _LARGEST), ("other lesions", _OTHERS)],
         area=area_text,
     )

@@ -12,9 +12,10 @@ from fewpatch.patches.problems import Problems
 from fewpatch.patches.sources.file_finder import FileFinder, absolute_path
 from fewpatch.patches.sources.file_kinds import could_be_patch, find_slides_among
 from fewpatch.patches.tables.headings import fold_heading, mentions_patients
+from fewpatch.patches.tables.patients import fold_patient, list_patient_tables
 from fewpatch.patches.tables.positions import POSITION_REMEDY, find_placed, find_position_headings, read_positions
 from fewpatch.patches.tables.qupath import SHAPE_HEADINGS, drop_unlabelled_objects
-from fewpatch.patches.tables.reading import Cells, read_cells
+from fewpatch.patches.tables.reading import Cells, read_cells, read_table
 from fewpatch.patches.tables.values import is_missing, read_names
 from fewpatch.slides.readers.formats import is_slide
 from fewpatch.slides.readers.pyramid import MAX_MPP, MIN_MPP
@@ -29,6 +30,9 @@ def list_label_table(table_path: Path, problems: Problems) -> pd.DataFrame:
     Rows with a position also have `width`, `height` and `frame`, as `read_positions` gives them.
     """
     cells = read_cells(table_path, [], _COLUMNS, _choose_headings)
+    of_patients = cells.headings.keys() == {"patient", "label"}
+    if of_patients:
+        cells = _list_patients_slides(table_path, cells, problems)
     if not {"path", "slide"} & cells.headings.keys():
         raise InputError(f"{table_path}: no column names the files. Add one headed path.")
     if cells.named.empty:
@@ -47,7 +51,28 @@ def list_label_table(table_path: Path, problems: Problems) -> pd.DataFrame:
     )
     table = drop_unlabelled_objects(table_path, table, cells.chosen, problems)
     _check_whole_slides(table_path, table[table["is_slide"]], unread)
-    return table.reset_index(drop=True)
+    return table.assign(of_patient=of_patients).reset_index(drop=True)
+
+
+def _list_patients_slides(table_path: Path, cells: Cells, problems: Problems) -> Cells:
+    """A table of patients' labels as one of their slides, which the patients table beside it names."""
+    paths = [path for path in list_patient_tables(table_path.parent) if not path.samefile(table_path)]
+    if not paths:
+        raise InputError(
+            f"{table_path}: no column names the files. Add one headed path, or put a patients.csv of slide and "
+            "patient beside it."
+        )
+    slides = read_table(paths[0], ["slide", "patient"])
+    slides = slides[(slides != "").all(axis=1)]
+    by_patient = slides["slide"].groupby(slides["patient"].map(fold_patient)).agg(list)
+    named = cells.named.assign(slide=cells.named["patient"].map(fold_patient).map(by_patient))
+    lacking = named["patient"][named["slide"].isna()]
+    if len(lacking):
+        problems.warn(
+            f"left out {counted(len(lacking), 'patient')} with no slide in {paths[0].name}: {listed(lacking)}."
+        )
+    named = named.dropna(subset="slide").explode("slide", ignore_index=True).astype(str)
+    return Cells(named, cells.headings | {"slide": "slide"}, [], pd.DataFrame(index=named.index))
 
 
 def _choose_headings(others: Sequence[str]) -> list[str]:

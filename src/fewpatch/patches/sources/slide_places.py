@@ -45,6 +45,24 @@ def find_places(
     return places, SlideLabels(slide, drawn, grid.extent, unannotated and unannotated.strip())
 
 
+def find_bag_places(
+    slide: Slide, file: Path | None, grid: Grid, options: DataOptions, problems: Problems
+) -> tuple[pd.DataFrame, SlideLabels]:
+    """As `find_places`, for a slide that is labelled as a whole. The tiles `in_bag` are a fair sample of its tissue."""
+    places, labels = _list_places([], []), SlideLabels(slide, Annotations(slide.path), grid.extent)
+    if file:
+        places, labels = find_places(slide, file, grid, options, problems)
+    tissue, most = find_tissue_places(slide, grid, options.slides.tissue)[["x", "y"]], options.slides.max_per_class
+    centres = tissue.to_numpy() + grid.extent / 2
+    tissue = tissue[~shapely.contains_xy(shapely.union_all(labels.annotations.ignored), centres)]
+    if tissue.empty:
+        raise InputError(f"{slide.path}: no tissue was found outside its Ignore* regions. Leave the slide out.")
+    if options.tiles == "labelled" and most and len(tissue) > most:
+        tissue = tissue.sample(most, random_state=options.sampling_seed)
+    places = places.merge(tissue, "outer", ["x", "y"], indicator="in_bag").fillna({"label": "", "region": ""})
+    return places.assign(in_bag=places["in_bag"] != "left_only"), labels
+
+
 def _open_annotations(slide: Slide, file: Path | None, options: DataOptions, problems: Problems) -> Annotations | None:
     unannotated = options.slides.unannotated
     if file is None:

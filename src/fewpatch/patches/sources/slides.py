@@ -12,6 +12,7 @@ import pandas as pd
 
 from fewpatch.console import progress
 from fewpatch.errors import InputError
+from fewpatch.patches.bags import BAG_COLUMNS
 from fewpatch.patches.options import DataOptions
 from fewpatch.patches.patchset import COLUMNS, PatchSet, Rows, list_classes, split_rows
 from fewpatch.patches.problems import Problems
@@ -20,6 +21,7 @@ from fewpatch.patches.sources.listed_places import choose_field_of_view, place_r
 from fewpatch.patches.sources.slide_places import (
     UNANNOTATED,
     centre_places,
+    find_bag_places,
     find_places,
     read_clicks,
     thin_out,
@@ -125,18 +127,23 @@ def _tile_whole_slide(
     options: DataOptions,
     problems: Problems,
 ) -> tuple[pd.DataFrame, SlideLabels]:
-    """The places of a slide that is named with no position. Its label covers all tissue, unless it is annotated."""
+    """The places of a slide that is named with no position. Its label is the slide's, unless it is of patches."""
     row = rows.iloc[0]
     if rows["label"].nunique() > 1:
         raise InputError(f"{problems.name}: {row['id']} has two labels and no x and y. Keep one, or give positions.")
     if len(set(rows["patient"]) - {""}) > 1:
         raise InputError(f"{problems.name}: {row['id']} is listed under two patients. Keep one.")
-    if row["label"] and file:
-        problems.warn(f"the annotations of {row['id']} overrule the table's label.")
-    elif row["label"]:
-        options = replace(options, slides=replace(options.slides, unannotated=row["label"]))
     whole = options.field_of_view.whole
-    places, labels = find_places(slide, file, grid, replace(options, tiles="all") if whole else options, problems)
+    if row["label"] and options.labels_of != "patch" and not whole:
+        column = BAG_COLUMNS["patient" if row.get("of_patient") else "slide"]
+        places, labels = find_bag_places(slide, file, grid, options, problems)
+        places[column] = np.where(places.pop("in_bag"), row["label"], "")
+    else:
+        if row["label"] and file:
+            problems.warn(f"the annotations of {row['id']} overrule the table's label.")
+        elif row["label"]:
+            options = replace(options, slides=replace(options.slides, unannotated=row["label"]))
+        places, labels = find_places(slide, file, grid, replace(options, tiles="all") if whole else options, problems)
     places = _sort_for_reading(slide, places, grid, size_px)
     if whole:
         places = thin_out(places, options.sampling_seed)
@@ -165,7 +172,7 @@ def _describe_places(slide: Slide, places: pd.DataFrame, extent: int, name: str)
         extent=extent,
         slide_key=slide.key,
     )
-    return table.reindex(columns=list(COLUMNS), fill_value="")
+    return table.reindex(columns=[*COLUMNS, *table.columns.intersection(BAG_COLUMNS.values())], fill_value="")
 
 
 def _drop_unreadable(

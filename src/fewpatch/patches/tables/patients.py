@@ -49,6 +49,13 @@ def _needs_patients(table: pd.DataFrame) -> bool:
     return bool((table["patient"] == "").any()) and len(table.drop_duplicates(["slide", "source"])) > 1
 
 
+def list_patient_tables(folder: Path) -> list[Path]:
+    """The files in a folder that are named as a table of patients."""
+    with suppress(OSError):
+        return sorted(path for path in folder.iterdir() if path.name.casefold() in _NAMES)
+    return []
+
+
 def _find_tables(table: pd.DataFrame, data: Path) -> Iterator[tuple[Path, pd.Series]]:
     """Each patients table, and the rows that it may speak of: all for DATA's own, else the slides beside it."""
     home = (data if data.is_dir() else data.parent).absolute()
@@ -57,10 +64,7 @@ def _find_tables(table: pd.DataFrame, data: Path) -> Iterator[tuple[Path, pd.Ser
         slides[Path(source).parent].append(source)
     seen = {data.resolve()}
     for folder in (home, *slides):
-        paths = []
-        with suppress(OSError):
-            paths = sorted(path for path in folder.iterdir() if path.name.casefold() in _NAMES)
-        paths = [path for path in paths if path.resolve() not in seen]
+        paths = [path for path in list_patient_tables(folder) if path.resolve() not in seen]
         if len(paths) > 1:
             names = listed(path.name for path in paths)
             raise InputError(f"{folder}: each of {names} could give the patients. Keep one, or give it as --patients.")
@@ -85,7 +89,7 @@ def _apply_table(table: pd.DataFrame, path: Path, problems: Problems) -> pd.Data
     theirs = pd.Series([found.get(pair, "") for pair in pairs], table.index, name="patient")
     both = table.assign(theirs=theirs)[(theirs != "") & (table["patient"] != "")].drop_duplicates(["patient", "theirs"])
     for row in both[~both["patient"].str.fullmatch(STAND_IN)].itertuples():
-        if _fold_patient(row.patient) != _fold_patient(row.theirs):
+        if fold_patient(row.patient) != fold_patient(row.theirs):
             raise InputError(
                 f"{path}: it gives {row.slide or Path(row.source).name} to {row.theirs!r}, but {problems.name} gives "
                 f"it to {row.patient!r}. Correct one of them."
@@ -95,7 +99,8 @@ def _apply_table(table: pd.DataFrame, path: Path, problems: Problems) -> pd.Data
     return table.assign(patient=unify_spelling(theirs.where(theirs != "", own), problems))
 
 
-def _fold_patient(patient: str) -> str:
+def fold_patient(patient: str) -> str:
+    """A patient's id as two tables are compared by it."""
     return fold_number(fold_name(" ".join(patient.split())))
 
 

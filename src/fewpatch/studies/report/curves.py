@@ -5,6 +5,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from fewpatch.reports.plots import Plot
 from fewpatch.studies.layout import Study
 from fewpatch.studies.report.published import Published
 
@@ -21,7 +22,7 @@ def draw_chart(study: Study, summary: pd.DataFrame, published: Published | None)
     if published:
         printed = pd.DataFrame(map(dict, published.figures))
         printed["labels"] = [published.all_labels if budget == "all" else budget for budget in printed["budget"]]
-    figure = Figure(figsize=(10, 4.6), layout="constrained")
+    figure = Plot(figsize=(10, 4.6), layout="constrained")
     axes, title = figure.subplots(), f"{study.metric_name.capitalize()} (%)"
     if len(study.budgets) > 1:
         _draw_curves(axes, summary.assign(labels=summary["labels"] / len(study.data.classes)), printed, methods)

@@ -4,7 +4,11 @@ import math
 
 import pandas as pd
 
+from fewpatch import __version__
 from fewpatch.console import counted
+from fewpatch.evaluation.methods import describe_encoder, describe_recipe
+from fewpatch.model.model import load_model
+from fewpatch.reports.citations import cite
 from fewpatch.studies.layout import Study
 from fewpatch.studies.report.scores import measure_difference
 
@@ -35,10 +39,31 @@ def describe_tests(study: Study) -> str:
     elif fixed:
         test = "a t test on runs paired by seed"
     else:
-        test = "a t test on runs paired by fold and seed, with Nadeau and Bengio's correction for overlapping folds"
+        test = "a t test on runs paired by fold and seed, corrected for overlapping folds (Nadeau and Bengio, 2003)"
     adjusted = "adjusted by Holm's method over the whole table" if settings.holm else "not adjusted for their number"
     scope = " They describe chance in training, on this one test set." if fixed else ""
     return f"The p-values are two-sided, from {test}. They are {adjusted}.{scope}"
+
+
+def describe_methods(study: Study) -> str:
+    """A paragraph for a paper, with its references."""
+    data, budgets = study.data, ", ".join(map(str, study.budgets))
+    scale = f" at {data.mpp:g} µm/px" if data.mpp else ""
+    sentences = [
+        f"Methods were compared with fewpatch {__version__} on {describe_design(study)}",
+        f"Patches were {data.size_px} px{scale}. The labels for each class were: {budgets}.",
+    ]
+    recipes = {(run.method, run.recipe.name): run.recipe for run in study.runs}
+    for (method, name), recipe in recipes.items():
+        backbones = [one.recipe.encoder.backbone for one in study.pretrainings if one.path == recipe.init_file]
+        if recipe.init_file and not backbones:
+            backbones = [load_model(recipe.init_file, allow_encoder=True).encoder.info.name]
+        encoder = describe_encoder([*backbones, recipe.encoder.backbone][0], recipe.init)
+        sentences.append(f"{method} used the recipe {name}, and {encoder}.")
+        sentences.append(describe_recipe(recipe.model_dump(), kernel=bool(recipe.head and recipe.head.landmarks)))
+    if len(study.plan.chosen) > 1:
+        sentences.append(describe_tests(study))
+    return cite(*sentences)
 
 
 def judge_more_labels(study: Study, results: pd.DataFrame, summary: pd.DataFrame) -> str | None:
