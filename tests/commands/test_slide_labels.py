@@ -71,6 +71,8 @@ def test_only_the_lesion_is_mapped_and_slides_and_patients_are_called(trained, n
     assert (metrics["labels_of"], metrics["auc"], metrics["cohort"]["patients"]["patches"]) == ("slide", 1, 4)
     assert metrics["intervals"]["unit"] == "patient" and metrics["intervals"]["auc"][0] < 0.5
     assert "optimistic" not in evaluated.summary()
+    by_patient = fewpatch.evaluate(trained.path, new / "diagnoses.csv", tmp_path / "scored")
+    assert (by_patient.cohort.slides, by_patient.scores.patches, by_patient.accuracy) == (None, 4, 1)
 
 
 def test_training_slides_are_noticed(trained, taught, tmp_path):
@@ -131,6 +133,13 @@ def test_loose_patches_of_diffuse_subtypes(tmp_path):
     assert called.to_dict() == pd.read_csv(new).set_index("slide")["label"].to_dict()
 
 
+def test_a_labelled_slide_of_two_patients_is_refused(tmp_path):
+    data = write_bags(tmp_path / "a", 0)
+    pd.read_csv(data).assign(patient=np.arange(72) // 3).to_csv(data, index=False)
+    with pytest.raises(InputError, match="slide 'case-0-0' has the patients '0', '1'"):
+        fewpatch.train(data, tmp_path / "model.safetensors", labels_of="slide", **OPTIONS)
+
+
 def test_the_estimate_does_not_reward_knowing_slides_by_heart(tmp_path):
     data = write_bags(tmp_path / "a", 0, noise=True)
     assert fewpatch.train(data, tmp_path / "model.safetensors", labels_of="slide", **OPTIONS).estimate.accuracy < 0.6
@@ -139,7 +148,7 @@ def test_the_estimate_does_not_reward_knowing_slides_by_heart(tmp_path):
 @pytest.mark.parametrize(
     ("more", "message"),
     [
-        (["--labels-of", "patient"], "patient 'P100' has 'tumour', 'normal'"),
+        (["--labels-of", "patient"], "patient 'P100' has the labels 'tumour', 'normal'"),
         (["--normal", "fine"], "none of its labels"),
         (["--recipe", "best"], "it fine-tunes"),
         (["--labels-per-class", "3"], "need labels of patches"),

@@ -25,6 +25,7 @@ def results(tmp_path_factory):
         found["verdict train"] = fewpatch.verdict_train("predict", "calls.csv", "verdict.json")
         found["verdict"] = fewpatch.verdict_predict("verdict.json", "predict", folder / "verdict")
         found["compare"] = fewpatch.compare("plan.toml", folder / "compare")
+        found["classify"] = fewpatch.classify(model, "slides")
         found["inspect"] = fewpatch.inspect("slides", patch_size=32)
         found["suggest"] = fewpatch.suggest("cohort", folder / "next.csv", n=3, model=model)
         found["search"] = fewpatch.search("cohort", "secret-case-3.tif:64,64", k=3, model=model)

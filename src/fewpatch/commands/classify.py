@@ -1,12 +1,13 @@
 """`fewpatch.classify`."""
 
 from dataclasses import dataclass, field
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import pandas as pd
 import torch
 
+from fewpatch.console import counted, listed
 from fewpatch.inference.classify import Predictions
 from fewpatch.inference.classify import classify as classify_patches
 from fewpatch.inference.model_data import open_for_model
@@ -15,14 +16,31 @@ from fewpatch.model.model import Model, load_model
 from fewpatch.patches.loading import AnyData, Data
 from fewpatch.patches.options import DataOptions
 from fewpatch.patches.sources.arrays import tabulate_images
+from fewpatch.reports.result import Result
 from fewpatch.storage.files import PathLike
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True, eq=False)
-class Classified(Predictions):
+class Classified(Predictions, Result):
     """Predictions, and the same as a `table` of `id`, `x`, `y`, `prediction`, `prob_<class>` and `unfamiliar`."""
 
     table: pd.DataFrame = field(kw_only=True)
+
+    def summary(self) -> str:
+        counts = listed((f"{count:,} {name}" for name, count in self._count_calls().items()), 10)
+        return f"Classified {counted(self.valid.sum(), 'patch')}: {counts}. Unfamiliar: {self.unfamiliar.sum():,}."
+
+    def plot(self) -> "Figure":
+        """The count of each predicted class."""
+        from fewpatch.reports import plots
+
+        return plots.plot_counts(self._count_calls(), "Patches")
+
+    def _count_calls(self) -> pd.Series:
+        return self.table["prediction"][self.valid].value_counts().sort_index()
 
 
 def classify(

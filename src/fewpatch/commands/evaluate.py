@@ -218,10 +218,12 @@ class _Job:
         )
 
 
-def _read_as_trained(patches: PatchSet, unit: Unit) -> PatchSet:
-    """With its labels as those of `unit`, unless they are outlines, a `unit` has several, or some have no `unit`."""
-    table = patches.table
-    if find_bags(table) or (table["slide_key"] == "").all():
+def _read_as_trained(patches: PatchSet, trained_on: Unit) -> PatchSet:
+    """With the labels of whole slides or loose patches as those of patients or slides, where each has just one."""
+    table, bags = patches.table, find_bags(patches.table)
+    may_be_read = bags.unit == "slide" if bags else (table["slide_key"] == "").all()
+    units: tuple[Unit, ...] = (trained_on, "slide") if may_be_read else ()
+    for unit in units:
         with suppress(InputError):
             return replace(patches, table=settle_bags(table, unit, Problems(patches.name, quiet=True)))
     return patches

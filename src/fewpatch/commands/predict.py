@@ -112,9 +112,8 @@ class Predicted(Result):
 
 def _count_calls(slides: pd.DataFrame) -> str:
     counts = slides["label"].value_counts().sort_index()
-    return (
-        f"Called {counted(counts.sum(), 'slide')}: {listed(f'{count:,} {label}' for label, count in counts.items())}."
-    )
+    each = listed(f"{count:,} {label}" for label, count in counts.items())
+    return f"Called {counted(counts.sum(), 'slide')}: {each}."
 
 
 def predict(

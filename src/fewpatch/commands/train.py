@@ -55,9 +55,10 @@ class Trained(Result):
     def summary(self) -> str:
         model, head = self.model, self.model.slide_head
         scale = f"{model.mpp:g} µm/px" if model.mpp else "an unknown µm/px (give --mpp to use it on slides)"
+        labelled = f"{head.labels_of}s, in patches" if head else "patches"
         lines = [
             f"Wrote {self.path}: {len(model.classes)} classes from {sum(model.provenance['labels'].values()):,} "
-            f"labelled {f'{head.labels_of}s, in ' if head else ''}patches of {model.size_px} px at {scale}."
+            f"labelled {labelled} of {model.size_px} px at {scale}."
         ]
         if head:
             lines.append(

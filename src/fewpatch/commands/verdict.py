@@ -268,9 +268,8 @@ def _read_test_labels(
     slides, _, unit = read_slide_labels(path, heatmaps, scans, labels_of, problems)
     learned = [name for name, scan in scans.items() if scan.slide.key in model.slide_keys]
     patients = [*slides["patient"][slides["slide"].isin(learned)], *(scans[name].slide.patient for name in learned)]
-    seen = slides["slide"].isin(learned) | slides["patient"].map(fold_patient).isin(
-        set(map(fold_patient, patients)) - {""}
-    )
+    known = set(map(fold_patient, patients)) - {""}
+    seen = slides["slide"].isin(learned) | slides["patient"].map(fold_patient).isin(known)
     if seen.all():
         raise InputError(f"{path}: training used all these slides or their patients. Label new ones to score on.")
     if seen.any():

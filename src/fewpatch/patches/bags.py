@@ -61,7 +61,8 @@ def settle_bags(table: pd.DataFrame, labels_of: LabelsOf | None, problems: Probl
         whole = whole.mask(given[column] != "", given[column])
     if labels_of == "patch":
         return table.assign(label=table["label"].mask(table["label"] == "", whole))
-    if labels_of and (whole == "").all():
+    are_of_patches = (whole == "").all()
+    if labels_of and are_of_patches:
         table, whole = table.assign(label=""), table["label"]
     if (whole == "").all():
         return table
@@ -69,7 +70,8 @@ def settle_bags(table: pd.DataFrame, labels_of: LabelsOf | None, problems: Probl
     both = unify_spelling(pd.concat([whole, table["label"]]).rename("label"), problems).to_numpy()
     table, whole = table.assign(label=both[len(table) :]), pd.Series(both[: len(table)], table.index)
     labels = label_each_bag(table[whole != ""].assign(label=whole[whole != ""]), unit, problems)
-    whole = whole.mask(table["label"] == "", table[unit].map(labels).fillna(""))
+    if are_of_patches:  # one labelled row speaks for its whole bag
+        whole = table[unit].map(labels).fillna("")
     return table.assign(**{BAG_COLUMNS[unit]: whole})
 
 
@@ -81,10 +83,11 @@ def label_each_bag(rows: pd.DataFrame, unit: Unit, problems: Problems) -> pd.Ser
             f"{problems.name}: the labels describe {unit}s, but {nameless.iloc[0]} has no {unit}. "
             f"Give a label table with a full {unit} column, or another --labels-of."
         )
-    pairs = rows.drop_duplicates([unit, "label"])
-    for name in pairs[unit][pairs[unit].duplicated()]:
-        raise InputError(
-            f"{problems.name}: the labels describe {unit}s, but {unit} {name!r} has "
-            f"{listed(map(repr, pairs['label'][pairs[unit] == name]))}. Keep one, or give another --labels-of."
-        )
+    for column in "patient", "label":  # a slide of several patients would lie on both sides of a split
+        pairs = rows.drop_duplicates(list({unit, column}))
+        for name in pairs[unit][pairs[unit].duplicated()]:
+            raise InputError(
+                f"{problems.name}: the labels describe {unit}s, but {unit} {name!r} has the {column}s "
+                f"{listed(map(repr, pairs[column][pairs[unit] == name]))}. Keep one, or give another --labels-of."
+            )
     return pairs.set_index(unit)["label"]

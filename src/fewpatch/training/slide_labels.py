@@ -12,7 +12,7 @@ from fewpatch.errors import InputError
 from fewpatch.evaluation.estimate import Estimate
 from fewpatch.evaluation.slide_calls import Calls, call_slides
 from fewpatch.evaluation.slide_scores import add_labels, score_calls
-from fewpatch.inference.projection import FITTED_ROWS, FeatureSet, Projection
+from fewpatch.inference.projection import FITTED_ROWS, Embeddings, FeatureSet, Projection
 from fewpatch.model.head import Head
 from fewpatch.model.slide_head import SlideHead
 from fewpatch.patches.bags import Bags, find_bags
@@ -80,21 +80,22 @@ def fit_bag_probe(known: FeatureSet, normals: list[int | None], most_folds: int,
     numbers, everything = _number_tiles(patches, bags), np.arange(len(patches))
     folds = split_tiles(numbers, most_folds, seed) if most_folds >= 2 else []
 
-    def fit_rows(rows: Rows) -> tuple[Projection, Classifier, SlideHead]:
+    def fit_rows(rows: Rows) -> tuple[Projection, Embeddings, Classifier, SlideHead]:
         sample = rows[:: math.ceil(len(rows) / FITTED_ROWS)]
         projection = known.fit_projection(np.union1d(sample, np.intersect1d(rows, known.copied)))
-        tiles = Tiles(projection(known.features[rows]), numbers.iloc[rows], len(patches.classes), bags.unit)
-        return projection, *fit_bags(tiles, normals, seed)
+        embeddings = projection(known.features)
+        tiles = Tiles(embeddings[rows], numbers.iloc[rows], len(patches.classes), bags.unit)
+        return projection, embeddings, *fit_bags(tiles, normals, seed)
 
     by_fold = []
     with progress(f"Learning from {bags.unit}s", len(folds) + 1) as advance:
         for test in folds:
-            projection, classifier, head = fit_rows(np.setdiff1d(everything, test))
+            _, embeddings, classifier, head = fit_rows(np.setdiff1d(everything, test))
             test = test[numbers["bag"].to_numpy()[test] != UNLABELLED]
-            probabilities = classifier.probabilities(projection(known.features[test]))
+            probabilities = classifier.probabilities(embeddings[test])
             by_fold.append(call_slides(head, patches.classes, patches.table.iloc[test], probabilities))
             advance(1)
-        projection, classifier, head = fit_rows(everything)
+        projection, _, classifier, head = fit_rows(everything)
     if not folds:
         return BagProbe(build_head(projection, classifier, 1), head, None, {})
     calls = {unit: pd.concat([fold.get(unit) for fold in by_fold]) for fold in by_fold for unit in fold}

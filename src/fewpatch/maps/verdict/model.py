@@ -115,10 +115,9 @@ def is_verdict_model(path: Path) -> bool:
 
 def pick_worst_slides(slides: pd.DataFrame) -> pd.DataFrame:
     """Of a table with FEATURES, the row that stands for each known `patient`: that of their largest lesion."""
-    worst_first = slides.sort_values(["largest_area_mm2", "max_probability"], ascending=False, kind="stable")
-    return (
-        worst_first[worst_first["patient"] != ""].drop_duplicates("patient").sort_values("patient", ignore_index=True)
-    )
+    known = slides[slides["patient"] != ""]
+    worst_first = known.sort_values(["largest_area_mm2", "max_probability"], ascending=False, kind="stable")
+    return worst_first.drop_duplicates("patient").sort_values("patient", ignore_index=True)
 
 
 def group_slides(slides: pd.DataFrame, origin: Path) -> tuple[Ints, int]:

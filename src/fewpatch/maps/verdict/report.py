@@ -70,7 +70,7 @@ def write_verdict_report(
     table: pd.DataFrame,
     **shown: object,
 ) -> None:
-    """Write the report, which pictures the least certain slides first."""
+    """Write the report, which pictures the least certain slides first. `shown` has its template's other values."""
     pictured = []
     unsure_first = table.sort_values(["unlike_training", "probability"], ascending=[False, True])
     for row in unsure_first.head(MAX_PICTURED).to_dict("records"):

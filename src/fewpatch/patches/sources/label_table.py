@@ -30,7 +30,7 @@ def list_label_table(table_path: Path, problems: Problems) -> pd.DataFrame:
     Rows with a position also have `width`, `height` and `frame`, as `read_positions` gives them.
     """
     cells = read_cells(table_path, [], _COLUMNS, _choose_headings)
-    of_patients = cells.headings.keys() == {"patient", "label"}
+    of_patients = cells.headings.keys() == {"patient", "label"} and cells.chosen.columns.empty
     if of_patients:
         cells = _list_patients_slides(table_path, cells, problems)
     if not {"path", "slide"} & cells.headings.keys():
