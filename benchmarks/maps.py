@@ -120,8 +120,10 @@ def draw_labels(kind, folder, fields, classes, rng):
     return folder / "labels.csv", masks
 
 
-def enlarge(calls, factor, field):
-    return calls.repeat(factor, 0).repeat(factor, 1)[: field.mask.shape[0], : field.mask.shape[1]]
+def enlarge(calls, step, field):
+    """Each pixel takes the call of the square, `step` pixels wide, that its centre lies in."""
+    rows, columns = (((np.arange(length) + 0.5) / step).astype(int) for length in field.mask.shape)
+    return calls.take(rows, 0, mode="clip").take(columns, 1, mode="clip")
 
 
 def run_fewpatch(model, slides, out, fields, classes):
@@ -134,7 +136,7 @@ def run_fewpatch(model, slides, out, fields, classes):
             calls.append(np.zeros_like(field.mask))
             continue
         levels = tifffile.imread(out / field.name / "probabilities.ome.tif")[:-1]
-        step = round(read_scan(out / field.name).map.step)
+        step = read_scan(out / field.name).map.step
         calls.append(enlarge(np.where(levels.any(0), numbers[levels.argmax(0)], 0), step, field))
     return calls, table[f"share_{classes[0]}"].astype(float)[[field.name for field in fields]].tolist()
 

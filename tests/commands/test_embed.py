@@ -17,7 +17,7 @@ def test_workers_fill_the_cache_as_one_process_would(tmp_path, monkeypatch):
     alone = embeddings.extract_features(encoder, tiles).features
     monkeypatch.setenv("FEWPATCH_CACHE", str(tmp_path / "cache"))
     assert fewpatch.embed(slide, model=model, executor=fewpatch.Executor(jobs=2)).patches == len(tiles) > 0
-    monkeypatch.setattr(embeddings, "choose_runtime", None)
+    monkeypatch.setattr(embeddings, "fast_runtime", None)
     assert (embeddings.extract_features(encoder, tiles).features == alone).all()
 
     monkeypatch.setenv("FEWPATCH_CACHE_GB", "0.000001")

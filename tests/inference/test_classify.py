@@ -1,15 +1,16 @@
+import math
+
 import numpy as np
 import pytest
 import torch
 from made_models import patch_set, random_model, random_pixels
 
 from fewpatch.inference import classify as module
-from fewpatch.inference import runtime
+from fewpatch.inference import near_ties
 from fewpatch.inference.classify import CHECKED_PATCHES, classify
-from fewpatch.inference.devices import has_bf16
+from fewpatch.inference.runtime import Runtime
 from fewpatch.model.pixels import to_unit
-
-needs_bf16 = pytest.mark.skipif(not has_bf16(torch.device("cpu")), reason="this CPU has no bfloat16")
+from fewpatch.model.token_head import TokenHead, add_context
 
 
 @pytest.fixture(scope="module")
@@ -27,41 +28,62 @@ def test_few_patches_or_a_request_give_float32(case, count, precision):
     np.testing.assert_allclose(found.probabilities, expected[:count], atol=1e-4)
 
 
-@needs_bf16
-def test_near_ties_are_settled_in_float32(case, monkeypatch):
-    model, patches, expected = case
-    monkeypatch.setattr(module, "MAX_MEAN_DRIFT", 1)
-    monkeypatch.setattr(module, "MAX_NEAR_TIES", 1)
+def round_coarsely(monkeypatch, noise):
+    """Make the fast runtime one whose pixels are noisy, on any CPU."""
 
-    def changed_labels():
-        found = classify(model, patches, "cpu")
-        assert found.runtime != "float32"
-        return (found.probabilities.argmax(1) != expected.argmax(1)).mean()
+    def noisy_runtime(encoder, device):
+        run = Runtime(encoder, device)
+        run.name = "noisy"
+        pattern = noise * torch.randn(16, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+        run.encoder.network.conv1.register_forward_pre_hook(lambda _, inputs: inputs[0] + pattern)
+        return run
 
-    assert changed_labels() <= 0.005  # the default expects 0.15%, which is under two patches here
-    monkeypatch.setattr(module, "MAX_CHANGED", 0.0001)
-    assert changed_labels() <= 0.002
-    monkeypatch.setattr(module, "MAX_CHANGED", 1)
-    assert changed_labels() > 0.005
-
-
-@needs_bf16
-def test_a_model_that_magnifies_rounding_falls_back(case, monkeypatch):
-    model, patches, expected = case
-    monkeypatch.setattr(module, "MAX_MEAN_DRIFT", 1e-5)
-    found = classify(model, patches, "cpu")
-    assert found.runtime == "float32"
-    np.testing.assert_allclose(found.probabilities, expected, atol=1e-4)
+    monkeypatch.setattr(module, "fast_runtime", noisy_runtime)
 
 
 @pytest.mark.slow
-def test_results_do_not_depend_on_earlier_work(case, monkeypatch):
-    model, patches = random_model("resnet18", blocks=(1, 2)), case[1]
-    monkeypatch.setattr(runtime, "INT8_PATCHES", 200)
-    monkeypatch.setattr(module, "MAX_MEAN_DRIFT", 1)
-    first = classify(model, patches.take(np.arange(200)), "cpu")
-    runtime.cached_runtime.cache_clear()
-    classify(model, patches.take(np.arange(500, 800)), "cpu")
-    np.testing.assert_array_equal(
-        classify(model, patches.take(np.arange(200)), "cpu").probabilities, first.probabilities
-    )
+@pytest.mark.parametrize("noise", [0.03, 0.3])
+def test_labels_and_probabilities_are_settled_in_float32(case, monkeypatch, noise):
+    model, patches, expected = case
+    round_coarsely(monkeypatch, noise)
+    found = classify(model, patches, "cpu").probabilities
+    assert (found.argmax(1) != expected.argmax(1)).mean() <= 0.005
+    assert (np.abs(found - expected) > 0.1).mean() <= 0.001
+    monkeypatch.setattr(near_ties, "MAX_CHANGED_PATCHES", 1)
+    monkeypatch.setattr(near_ties, "MAX_MOVED_PATCHES", 1)
+    assert (classify(model, patches, "cpu").probabilities.argmax(1) != expected.argmax(1)).mean() > 0.005
+
+
+@pytest.mark.slow
+def test_tokens_are_settled_in_float32(case, monkeypatch):
+    model, patches = random_model(), case[1]
+    weight = torch.randn(len(model.encoder.token_columns), 3)
+    mean = model.encoder(to_unit(torch.from_numpy(random_pixels(64)))).detach()[:, model.encoder.token_columns].mean(0)
+    model.token_head = TokenHead(weight, -mean @ weight)
+    round_coarsely(monkeypatch, 0.4)
+    monkeypatch.setattr(near_ties, "MAX_CHANGED_PATCHES", 1)
+    monkeypatch.setattr(near_ties, "MAX_MOVED_PATCHES", 1)
+
+    def call_tokens(precision):
+        tiles = classify(model, patches, "cpu", precision, tokens=True).tokens.astype(np.float32)
+        return np.stack([add_context(tile, 16).argmax(2) for tile in tiles])
+
+    expected = call_tokens("float32")
+    assert (call_tokens("auto") != expected).mean() <= 0.006
+    monkeypatch.setattr(near_ties, "MAX_CHANGED_TOKENS", 1)
+    assert (call_tokens("auto") != expected).mean() > 0.01
+
+
+def test_the_fewest_tiles_are_run_again_as_a_loop_finds():
+    leads, error = np.random.default_rng(0).exponential(2, (200, 9)), 0.1
+    risks = {row: sum(math.exp(-lead / error) / 2 for lead in tile) / 9 for row, tile in enumerate(leads)}
+    while sum(risks.values()) > near_ties.MAX_CHANGED_TOKENS * 200:
+        del risks[max(risks, key=risks.get)]
+    assert 0 < len(risks) < 200
+    assert np.flatnonzero(~near_ties.find_unsafe_tiles(leads, error)).tolist() == list(risks)
+
+
+def test_a_lead_is_negative_where_the_order_has_changed():
+    exact, fast = np.array([[3.0, 1, 2], [0, 5, 1]]), np.array([[2.0, 1, 2.5], [0, 5, 1]])
+    assert near_ties.measure_leads(fast, exact).tolist() == [-0.5, 4]
+    assert near_ties.measure_lead_error(fast, exact) == 0.75

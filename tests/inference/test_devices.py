@@ -68,7 +68,7 @@ def test_tf32_is_off_within_and_as_the_caller_had_it_after(request):
 
 def test_a_runtime_on_a_gpu_computes_without_tf32():
     encoder, seen = random_model().encoder, []
-    encoder.register_forward_hook(lambda *_: seen.append(uses_tf32()))
+    encoder.network.conv1.register_forward_hook(lambda *_: seen.append(uses_tf32()))
     runtime = Runtime(encoder, torch.device("meta"), torch.float32)
     with pytest.raises(NotImplementedError, match="meta"):  # this device has no values to send back
         runtime(random_pixels(1))

@@ -115,5 +115,5 @@ def test_a_stopped_run_keeps_what_it_computed(patches, monkeypatch):
     many = augment_copies(patches, 8)
     with closing(embeddings.stream_features(encoder(), many)) as stream:
         rows = next(stream).rows
-    monkeypatch.setattr(embeddings, "choose_runtime", None)
+    monkeypatch.setattr(embeddings, "fast_runtime", None)
     assert 0 < len(extract(encoder(), many.take(rows))) < len(many)

@@ -7,7 +7,6 @@ import pytest
 import torch
 from made_models import random_model, random_pixels
 
-from fewpatch.inference.devices import has_int8, has_onednn
 from fewpatch.inference.runtime import Runtime
 from fewpatch.model import token_head
 from fewpatch.model.pixels import to_unit
@@ -46,16 +45,6 @@ def test_a_spot_changes_the_token_that_it_lies_in(name):
     _, (plain, spotted) = read_tokens(encoder, Runtime(encoder, CPU, torch.float32), pixels)
     place = np.array(divmod(int((spotted - plain).norm(dim=2).argmax()), encoder.token_side))
     assert ((place + 0.5) * SIDE / encoder.token_side).tolist() == pytest.approx([24, 56], abs=8)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not (has_int8(CPU) and has_onednn(CPU)), reason="this CPU has no VNNI")
-@pytest.mark.parametrize("settings", [{"blocks": (1, 2, 3)}, {"blocks": (2,), "turns": 8}, {"pools": ()}], ids=str)
-def test_a_resnet_in_bytes_gives_the_tokens_of_float32(settings):
-    encoder, pixels = random_model("resnet18", SIDE, **settings).encoder, random_pixels(16, SIDE)
-    exact, fast = (read_tokens(encoder, Runtime(encoder, CPU, torch.float32, one), pixels)[1] for one in (None, pixels))
-    within_patches = (exact - exact.mean((1, 2), keepdim=True)).norm()
-    assert (fast - exact).norm() < 0.3 * within_patches < (fast.transpose(1, 2) - exact).norm()
 
 
 def test_context_comes_only_from_known_neighbours_as_a_loop_finds():

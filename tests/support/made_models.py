@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 import torch
+from torch.nn import functional as F
 
-from fewpatch.inference.runtime import generate_patches
 from fewpatch.model.encoder import EncoderSettings, new_encoder
 from fewpatch.model.head import Head, HeadInfo
 from fewpatch.model.leakage_record import LeakageRecord
@@ -13,11 +13,23 @@ from fewpatch.model.out_of_distribution import OutOfDistribution
 from fewpatch.model.pixels import to_unit
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.patches.readers import MemoryReader
-from fewpatch.slides.colours import choose_colours
+from fewpatch.slides.colours import STAINS, choose_colours
 
 
 def random_pixels(count, side=32):
-    return generate_patches(count + 7, side)[np.random.default_rng(1).permutation(count + 7)[:count]]
+    """Blotches of stain at every scale and strength."""
+    rng, total = np.random.default_rng(0), count + 7
+
+    def noise(grain_px):
+        coarse = rng.normal(size=(total, 3, side // grain_px + 2, side // grain_px + 2))
+        return F.interpolate(torch.from_numpy(coarse * rng.random((total, 1, 1, 1))), size=side, mode="bicubic")
+
+    field = torch.stack([noise(grain_px) for grain_px in (2, 4, 8, 16, 32)]).sum(0).permute(0, 2, 3, 1).numpy()
+    contrast, level = rng.uniform(1, 4, (total, 1, 1, 3)), rng.uniform(-3, 1, (total, 1, 1, 3))
+    cover = 1 / (1 + np.exp(-contrast * field / field.std((1, 2, 3), keepdims=True) - level))
+    amounts = cover * np.linspace(0.2, 1, total).reshape(-1, 1, 1, 1) * (2.5, 1.5, 0.2)
+    pixels = np.ascontiguousarray(245 * np.exp(-amounts @ STAINS), np.uint8)
+    return pixels[np.random.default_rng(1).permutation(total)[:count]]
 
 
 def patch_set(pixels):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fewpatch.errors import FewpatchError
-from fewpatch.inference.runtime import generate_patches
+from fewpatch.inference.generated_patches import generate_patches
 from fewpatch.model.model import Model
 from fewpatch.model.pixels import to_unit
 

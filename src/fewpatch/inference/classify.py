@@ -9,17 +9,17 @@ from torch import Tensor
 
 from fewpatch.console import progress
 from fewpatch.inference.devices import pick_device
-from fewpatch.inference.runtime import Precision, Runtime, cached_runtime, choose_runtime, run_encoder
+from fewpatch.inference.near_ties import find_unsafe_patches, find_unsafe_tiles, measure_lead_error, measure_leads
+from fewpatch.inference.precision import exact_runtime, fast_runtime
+from fewpatch.inference.runtime import Precision, Runtime, run_encoder
 from fewpatch.model.model import Model
-from fewpatch.patches.patchset import Mask, PatchSet, Rows
+from fewpatch.model.token_head import add_context
+from fewpatch.patches.patchset import Mask, PatchSet, Rows, split_rows
 
 Floats32 = npt.NDArray[np.float32]
 
 CHECKED_PATCHES = 32
-MAX_MEAN_DRIFT = 0.02  # of the probability that moves most in each patch
-MAX_CHANGED = 0.0015  # the share of labels that may be expected to differ from float32's
 HEAD_ROWS = 1024  # the head wakes torch's own threads, which then spin, so it runs seldom
-MAX_NEAR_TIES = 0.25  # with more, running them twice would cost what was saved
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,68 +81,68 @@ def classify(
         >>> fewpatch.classify(model, patches).probabilities.argmax(1)
     """
     device = pick_device(device)
-    probabilities = np.empty((len(patches), len(model.classes)), np.float32)
-    ood, valid = np.empty(len(patches), np.float32), np.empty(len(patches), bool)
-    if len(patches) <= 4 * CHECKED_PATCHES:
-        precision = "float32"  # checking anything faster would cost what it saves
-    error, width, side = 0.0, model.encoder.width, model.encoder.token_side
-    token_head = model.token_head if tokens else None
-    logits = np.empty((len(patches), side, side, len(model.classes)), np.float16) if token_head else None
-
-    def agrees(fast_features: Tensor, exact_features: Tensor) -> bool:
-        nonlocal error
-        fast, exact = (classify_features(model, features).probabilities for features in (fast_features, exact_features))
-        error = _lead_error(fast, exact)
-        drift = np.abs(fast - exact).max(1).mean()
-        return bool(drift <= MAX_MEAN_DRIFT and _near_ties(_leads(fast, fast), error).mean() <= MAX_NEAR_TIES)
-
-    def fill(runtime: Runtime, rows: Rows, description: str) -> None:
-        waiting: list[Tensor] = []
-        start = 0
-        with progress(description, len(rows)) as advance:
-            for positions, features, readable in run_encoder(
-                runtime, patches.take(rows), token_head.weight if token_head else None
-            ):
-                waiting.append(features[:, :width])
-                if token_head and logits is not None:
-                    logits[rows[positions]] = (
-                        features.numpy()[:, width:].reshape(-1, *logits.shape[1:]) + token_head.bias.numpy()
-                    )
-                valid[rows[positions]], done = readable, positions[-1] + 1
-                advance(len(features))
-                if done - start >= HEAD_ROWS or done == len(rows):
-                    some, where = classify_features(model, torch.cat(waiting)), rows[start:done]
-                    probabilities[where], ood[where] = some.probabilities, some.ood
-                    waiting, start = [], done
-
-    runtime = choose_runtime(model.encoder, patches, device, precision, agrees, CHECKED_PATCHES, allow_int8=True)
-    fill(runtime, np.arange(len(patches)), "Classifying patches")
+    count, side, classes = len(patches), model.encoder.token_side, len(model.classes)
+    is_exact = precision == "float32" or count <= 4 * CHECKED_PATCHES  # checking would cost what it saves
+    runtime = (exact_runtime if is_exact else fast_runtime)(model.encoder, device)
+    logits = np.empty((count, side, side, classes), np.float16) if tokens and model.token_head else None
+    found = Predictions(
+        np.empty((count, classes), np.float32), np.empty(count, np.float32), np.empty(count, bool), runtime.name, logits
+    )
+    _fill_rows(found, model, patches, np.arange(count), runtime, "Classifying patches")
     if runtime.name != "float32":
-        fast, leads = probabilities.copy(), _leads(probabilities, probabilities)
-        settled, ties = np.zeros(len(patches), bool), _near_ties(leads, error)
-        while ties.any():
-            fill(cached_runtime(model.encoder, device, torch.float32), np.flatnonzero(ties), "Settling near ties")
-            settled |= ties
-            # Near ties may be of a tissue that the sample missed, and show a larger error than it did.
-            ties = ~settled & _near_ties(leads, _lead_error(fast[settled], probabilities[settled]))
-    probabilities[~valid] = np.nan
-    return Predictions(probabilities, ood, valid, runtime.name, logits)
+        _settle_near_ties(found, model, patches, runtime)
+    found.probabilities[~found.valid] = np.nan
+    return found
 
 
-def _leads(probabilities: Floats32, ranking: Floats32) -> Floats32:
-    """By how much, in logits, each patch's first class in `ranking` leads its second."""
-    pair = np.take_along_axis(probabilities, ranking.argsort(1)[:, -2:], axis=1)
-    return np.asarray(np.diff(np.log(pair.clip(1e-30)))[:, 0], np.float32)
+def _fill_rows(found: Predictions, model: Model, patches: PatchSet, rows: Rows, runtime: Runtime, task: str) -> None:
+    """Run these rows of the patches, and write over what `found` has for them."""
+    token_head = None if found.tokens is None else model.token_head
+    readout = token_head.weight if token_head else None
+    waiting: list[Tensor] = []
+    start, width = 0, model.encoder.width
+    with progress(task, len(rows)) as advance:
+        for positions, outputs, valid in run_encoder(runtime, patches.take(rows), readout):
+            waiting.append(outputs[:, :width])
+            if token_head and found.tokens is not None:
+                logits = outputs.numpy()[:, width:].reshape(-1, *found.tokens.shape[1:])
+                found.tokens[rows[positions]] = logits + token_head.bias.numpy()
+            found.valid[rows[positions]], done = valid, positions[-1] + 1
+            advance(len(outputs))
+            if done - start >= HEAD_ROWS or done == len(rows):
+                some, where = classify_features(model, torch.cat(waiting)), rows[start:done]
+                found.probabilities[where], found.ood[where] = some.probabilities, some.ood
+                waiting, start = [], done
 
 
-def _lead_error(fast: Floats32, exact: Floats32) -> float:
-    return float(np.sqrt(np.mean((_leads(fast, exact) - _leads(exact, exact)) ** 2)))
+def _settle_near_ties(found: Predictions, model: Model, patches: PatchSet, fast: Runtime) -> None:
+    """Run a sample again in float32 to measure the rounding, and then the patches that it could have changed."""
+    exact, logits = exact_runtime(model.encoder, fast.device), _to_logits(found.probabilities)
+    rows = np.linspace(0, len(patches) - 1, CHECKED_PATCHES).astype(int)
+    settled, unsafe = np.zeros(len(patches), bool), np.zeros(len(patches), bool)
+    # A CNN's tokens round so much that most tiles would be run twice.
+    checks_tokens = found.tokens is not None and "QLinearConv" not in fast.operators
+    if checks_tokens:
+        chunks = split_rows(len(patches), HEAD_ROWS)
+        leads = np.concatenate([measure_leads(_mix_tokens(found, model, chunk)) for chunk in chunks])
+        sample = _mix_tokens(found, model, rows)
+    while len(rows):
+        _fill_rows(found, model, patches, rows, exact, "Settling near ties")
+        if checks_tokens and not settled.any():
+            unsafe = find_unsafe_tiles(leads, measure_lead_error(sample, _mix_tokens(found, model, rows)))
+        settled[rows] = True
+        # Near ties may be of a tissue that the sample missed, and show a larger error than it did.
+        error = measure_lead_error(logits[settled], _to_logits(found.probabilities[settled]))
+        rows = np.flatnonzero((unsafe | find_unsafe_patches(logits, error)) & ~settled)
 
 
-def _near_ties(leads: Floats32, error: float) -> npt.NDArray[np.bool_]:
-    """The fewest patches to run again, if leads have normal errors of this size, to expect MAX_CHANGED in the rest."""
-    safest_first = np.argsort(-leads, kind="stable")
-    chances = torch.special.ndtr(torch.from_numpy(-leads[safest_first] / max(error, 1e-12))).numpy()
-    ties = np.zeros(len(leads), bool)
-    ties[safest_first] = chances.cumsum(dtype=np.float64) > MAX_CHANGED * len(leads)
-    return ties
+def _to_logits(probabilities: Floats32) -> Floats32:
+    return np.asarray(np.log(probabilities.clip(1e-30)))
+
+
+def _mix_tokens(found: Predictions, model: Model, rows: Rows) -> Floats32:
+    """These tiles' logits as a map would have them, (tiles, tokens, classes), but for context from other tiles."""
+    assert found.tokens is not None
+    tokens = found.tokens[rows].astype(np.float32).transpose(1, 2, 0, 3)
+    mixed = add_context(tokens.reshape(*tokens.shape[:2], -1), model.size_px * (model.mpp or 0))
+    return mixed.reshape(-1, *tokens.shape[2:]).swapaxes(0, 1)

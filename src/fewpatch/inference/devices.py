@@ -50,9 +50,14 @@ def use_device(device: torch.device, memory_remedy: str) -> Iterator[None]:
         with _gpu_in_use, _without_tf32():
             yield
     except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "MPS backend out of memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
         raise FewpatchError(f"The GPU ran out of memory. {memory_remedy}, or use --device cpu.") from None
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Whether the error says that a GPU's memory is full."""
+    return isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error)
 
 
 @contextmanager
@@ -74,24 +79,10 @@ def has_bf16(device: torch.device) -> bool:
     """Whether the hardware computes in bfloat16. Where it only emulates it, float32 is several times faster."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return _cpu_has(device, "avx512_bf16") and _allowed()
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16")) and _allows_bf16()
 
 
-def has_int8(device: torch.device) -> bool:
-    """Whether the device is a CPU with VNNI. Without it, 8-bit products gain little and can overflow."""
-    return (_cpu_has(device, "avx512_vnni") or _cpu_has(device, "avx_vnni")) and _allowed("VNNI")
-
-
-def has_onednn(device: torch.device) -> bool:
-    """Whether the device is an x86 CPU for which this torch has oneDNN's kernels."""
-    return _cpu_has(device, "avx2") and bool(torch.backends.mkldnn.is_available())
-
-
-def _cpu_has(device: torch.device, instructions: str) -> bool:
-    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get(instructions))
-
-
-def _allowed(*older: str) -> bool:
-    """Whether any limit that the user has put on oneDNN's instructions leaves it bfloat16, or one of these."""
+def _allows_bf16() -> bool:
+    """Whether any limit that the user has put on oneDNN's instructions leaves it bfloat16."""
     limit = os.environ.get("ONEDNN_MAX_CPU_ISA", "ALL").upper()
-    return any(part in limit for part in ("ALL", "DEFAULT", "BF16", "FP16", "AMX", "AVX10", *older))
+    return any(part in limit for part in ("ALL", "DEFAULT", "BF16", "FP16", "AMX", "AVX10"))

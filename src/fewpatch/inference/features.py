@@ -11,12 +11,12 @@ import numpy.typing as npt
 import pandas as pd
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from fewpatch import __version__
 from fewpatch.console import log, progress
 from fewpatch.inference.devices import pick_device
-from fewpatch.inference.runtime import choose_runtime, run_encoder
+from fewpatch.inference.precision import fast_runtime
+from fewpatch.inference.runtime import run_encoder
 from fewpatch.model.encoder import Encoder
 from fewpatch.patches.patchset import Mask, PatchSet, Rows
 from fewpatch.storage import cache
@@ -26,10 +26,8 @@ from fewpatch.storage.formats import DamagedFile, FileFormat
 Features = npt.NDArray[np.float16]
 
 SHARD_FORMAT = FileFormat("features", 1)
-CODE_VERSION = 1  # raise it with any change that gives other pixels or features for the same file and encoder
+CODE_VERSION = 2  # raise it with any change that gives other pixels or features for the same file and encoder
 SHARD_ROWS = 1024  # the most that a killed run loses
-CHECKED_PATCHES = 4
-MIN_COSINE = 0.99
 FLOAT16_MAX = 65504.0
 
 
@@ -72,7 +70,7 @@ def stream_features(
     if not missing.any():
         return
     rows, todo = np.flatnonzero(missing), patches.take(missing)
-    runtime = choose_runtime(encoder, todo, device, "auto", _is_close, CHECKED_PATCHES)
+    runtime = fast_runtime(encoder, device)
     unsaved: list[Extracted] = []
     try:
         for positions, features, valid in run_encoder(runtime, todo):
@@ -84,10 +82,6 @@ def stream_features(
     finally:
         if unsaved:
             _write_shard(folder, keys, unsaved, must_cache)
-
-
-def _is_close(fast: Tensor, exact: Tensor) -> bool:
-    return bool(F.cosine_similarity(fast, exact).min() >= MIN_COSINE)
 
 
 def _read_shard(path: Path, keys: pd.Index, missing: Mask) -> Extracted | None:
@@ -124,7 +118,7 @@ def _write_shard(folder: Path, keys: pd.Index, parts: list[Extracted], must_cach
 
 def stream_tokens(encoder: Encoder, patches: PatchSet, device: torch.device) -> Iterator[Tensor | None]:
     """Each patch's tokens, (token width, side, side), or None if it cannot be read. They are too large to cache."""
-    runtime = choose_runtime(encoder, patches, device, "auto", _is_close, CHECKED_PATCHES)
+    runtime = fast_runtime(encoder, device)
     for _, outputs, valid in run_encoder(runtime, patches, torch.eye(len(encoder.token_columns))):
         tokens = outputs[:, encoder.width :].unflatten(1, (encoder.token_side, encoder.token_side, -1))
         yield from (one.permute(2, 0, 1) if is_valid else None for one, is_valid in zip(tokens, valid, strict=True))

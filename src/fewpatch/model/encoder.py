@@ -9,15 +9,16 @@ import numpy as np
 import numpy.typing as npt
 import torch
 from PIL import Image
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fewpatch.errors import InputError
 from fewpatch.model.backbones import Backbone, build_network, plan_backbone
 from fewpatch.model.pixels import apply_symmetry, choose_layout, undo_symmetry
-from fewpatch.model.presets import DEFAULT_BACKBONE, Pooling, Triple
+from fewpatch.model.presets import DEFAULT_BACKBONE, PRESETS, Pooling, Triple
 from fewpatch.model.published import find_preset, find_weights, is_general_purpose, split_backbone
+from fewpatch.patches.field_of_view import DEFAULT_MPP, DEFAULT_SIZE_PX
 from fewpatch.settings import Settings
 from fewpatch.storage.files import digest
 
@@ -25,6 +26,9 @@ Encoded = tuple[Tensor, list[Tensor]]  # features, and the feature maps whose me
 POOLED_DEPTHS = 4
 DEPTH_POOLS: tuple[Pooling, ...] = ("mean", "token")
 TOKEN_PX = 16
+USUAL_INPUT_PX = (160, 224)
+MAX_TOKEN_SIDE = 14
+ASSUMED_MPP = 0.7  # between the two usual resolutions, 0.5 and 1 µm/px
 
 
 class EncoderSettings(Settings):
@@ -32,14 +36,20 @@ class EncoderSettings(Settings):
 
     backbone: str = DEFAULT_BACKBONE
     max_pool: bool = True
-    input_px: tuple[PositiveInt, PositiveInt] = (160, 224)
+    input_px: tuple[PositiveInt, PositiveInt] | None = None
+    token_um: PositiveFloat | None = None
     pools: tuple[Pooling, ...] | None = None
     blocks: tuple[PositiveInt, ...] | None = None
     turns: Annotated[int, Field(ge=1, le=8)] = 1
 
-    def input_for(self, size_px: int) -> int:
-        """The patch's own size, brought within the range `input_px`."""
-        return min(max(size_px, self.input_px[0]), self.input_px[1])
+    def input_for(self, name: str, size_px: int, mpp: float | None) -> int:
+        """The side of the network's input: by µm a token if the recipe or the preset has that, or else by pixels."""
+        token_um = self.token_um or (PRESETS[name].token_um if name in PRESETS else None)
+        if self.input_px or not token_um:
+            least, most = self.input_px or USUAL_INPUT_PX
+            return min(max(size_px, least), most)
+        field_um = max(size_px * (mpp or ASSUMED_MPP), DEFAULT_SIZE_PX * DEFAULT_MPP)
+        return TOKEN_PX * min(max(round(field_um / token_um), 1), MAX_TOKEN_SIDE)
 
     def pools_for(self, name: str, makers: tuple[Pooling, ...]) -> tuple[Pooling, ...]:
         """Unless the recipe says, several depths of an encoder of everyday pictures, and else its makers' embedding."""
@@ -108,7 +118,7 @@ class Encoder(nn.Module):
     @torch.no_grad()
     def _try_network(self) -> Encoded:
         try:
-            return self._run_network(torch.linspace(-1, 1, 3 * self.input_px**2).view(1, 3, self.input_px, -1))
+            return self.run_network(torch.linspace(-1, 1, 3 * self.input_px**2).view(1, 3, self.input_px, -1))
         except (AssertionError, RuntimeError, TypeError, ValueError):
             raise InputError(
                 f"--backbone {self.info.name}: it cannot take {self.input_px} px. "
@@ -129,14 +139,15 @@ class Encoder(nn.Module):
 
     def forward(self, images: Tensor, readout: Tensor | None = None) -> Tensor:
         """With a `readout` (token width, n), each row goes on with its tokens times that, (side, side, n), flat."""
-        return self.encode(self._run_network, (self.resize(images) - self.mean) / self.std, readout)
+        return self.encode(self.run_network, self.normalise(images), readout)
 
-    def resize(self, images: Tensor) -> Tensor:
+    def normalise(self, images: Tensor) -> Tensor:
+        """RGB in 0..1 at any side, as the network takes it."""
         side = int(images.shape[-1])
-        if side == self.input_px:
-            return images
-        matrix = torch.from_numpy(resampling_matrix(side, self.input_px)).to(images.device, non_blocking=True)
-        return matrix @ images @ matrix.T
+        if side != self.input_px:
+            matrix = torch.from_numpy(resampling_matrix(side, self.input_px)).to(images.device, non_blocking=True)
+            images = matrix @ images @ matrix.T
+        return (images - self.mean) / self.std
 
     def encode(self, run: Callable[[Tensor], Encoded], images: Tensor, readout: Tensor | None) -> Tensor:
         """`forward` for any runtime's way to `run` the network, averaged over the test-time augmentation."""
@@ -159,7 +170,8 @@ class Encoder(nn.Module):
             parts.append(part)
         return torch.stack(parts).sum(0)
 
-    def _run_network(self, images: Tensor) -> Encoded:
+    def run_network(self, images: Tensor) -> Encoded:
+        """The features and feature maps of normalised images, with no test-time augmentation."""
         images = images.to(next(self.network.parameters()).dtype).contiguous(memory_format=choose_layout(images.device))
         if not self.indices:
             return self._pool_last_layer(self.network.forward_features(images))
@@ -216,10 +228,10 @@ def resampling_matrix(old_px: int, new_px: int) -> npt.NDArray[np.float32]:
     return np.array(identity.resize((old_px, new_px), Image.Resampling.BILINEAR))
 
 
-def new_encoder(settings: EncoderSettings, size_px: int, pretrained: bool = True) -> Encoder:
-    """An encoder for patches of `size_px`, with the backbone's published weights or random ones."""
+def new_encoder(settings: EncoderSettings, size_px: int, pretrained: bool = True, mpp: float | None = None) -> Encoder:
+    """An encoder for patches of `size_px` at `mpp`, with the backbone's published weights or random ones."""
     preset = find_preset(settings.backbone)
-    backbone = plan_backbone(preset, settings.input_for(size_px), settings.max_pool)
+    backbone = plan_backbone(preset, settings.input_for(settings.backbone, size_px, mpp), settings.max_pool)
     name = split_backbone(settings.backbone)[0] or f"local {backbone.architecture}"  # a model file holds no path
     info = EncoderInfo(
         name=name,
@@ -234,11 +246,11 @@ def new_encoder(settings: EncoderSettings, size_px: int, pretrained: bool = True
     return Encoder(info, build_network(backbone, find_weights(preset) if pretrained else None))
 
 
-def adapt_encoder(source: Encoder, settings: EncoderSettings, size_px: int) -> Encoder:
+def adapt_encoder(source: Encoder, settings: EncoderSettings, size_px: int, mpp: float | None = None) -> Encoder:
     """The network of `source`, shared, with the pooling of `settings` and, where it can change, their input size."""
     backbone = source.info.backbone
     if not backbone.fixed_size:
-        backbone = backbone.model_copy(update={"input_px": settings.input_for(size_px)})
+        backbone = backbone.model_copy(update={"input_px": settings.input_for(source.info.name, size_px, mpp)})
     pools = settings.pools_for(source.info.name, source.info.pools)
     changes = {"pools": pools, "blocks": settings.blocks or source.info.blocks, "turns": settings.turns}
     return Encoder(source.info.model_copy(update={"backbone": backbone, **changes}), source.network)

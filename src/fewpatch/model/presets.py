@@ -26,6 +26,7 @@ class Preset:
     weights_file: str = "model.safetensors"
     input_px: int | None = None  # the only size that the network is meant for
     blocks: tuple[int, ...] | None = None  # where to pool, counted from 1, if not evenly over the whole depth
+    token_um: float | None = None  # the tissue that a token should span, where that was measured
     pools: tuple[Pooling, ...] = ()
     path: Path | None = None
 
@@ -53,7 +54,9 @@ def _small_vit(token_px: int, tag: str, maker: dict[str, Any]) -> Preset:
 
 PRESETS = {
     # The last blocks specialise in everyday objects, and add cost but no accuracy on tissue.
-    "dino-small": Preset("timm/vit_small_patch16_224.dino", "vit_small_patch16_224", "Apache-2.0", blocks=(5, 7, 9)),
+    "dino-small": Preset(
+        "timm/vit_small_patch16_224.dino", "vit_small_patch16_224", "Apache-2.0", blocks=(5, 7, 9), token_um=11.5
+    ),
     "kaiko-small-16": _small_vit(16, "kaiko_ai_towards_large_pathology_fms", _KAIKO),
     "kaiko-small-8": _small_vit(8, "kaiko_ai_towards_large_pathology_fms", _KAIKO),
     "lunit-small-16": _small_vit(16, "lunit_dino", _LUNIT),

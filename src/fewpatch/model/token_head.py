@@ -42,6 +42,12 @@ def mix_with_neighbours(
     return np.asarray(OWN_SHARE * own + (1 - OWN_SHARE) * _smooth_known(values, known, sigma))
 
 
+def add_context(tokens: npt.NDArray[np.float32], tile_um: float) -> npt.NDArray[np.float32]:
+    """One tile's (side, side, channels), each token mixed with its neighbours as it will be in a scan."""
+    side = len(tokens)
+    return mix_with_neighbours(tokens, np.ones((side, side), bool), CONTEXT_SQUARES / choose_split(tile_um / side))
+
+
 def _smooth_known(values: npt.NDArray[np.float32], known: Mask, sigma: float) -> npt.NDArray[np.float32]:
     from scipy.ndimage import gaussian_filter
 

@@ -29,12 +29,16 @@ def open_pool(data: Data, options: DataOptions, model: Model | None, backbone: s
     if model and backbone:
         raise InputError("A model brings its own backbone. Leave out --backbone.")
     patches = open_for_model(data, options.for_pool(), model) if model else open_data(data, options.for_pool())
-    return Pool(patches, choose_encoder(model, backbone, patches.size_px), model)
+    return Pool(patches, choose_encoder(model, backbone, patches.size_px, patches.mpp), model)
 
 
-def choose_encoder(model: Model | None, backbone: str | None, size_px: int) -> Encoder:
+def choose_encoder(model: Model | None, backbone: str | None, size_px: int, mpp: float | None = None) -> Encoder:
     """The model's encoder, or else the backbone with its published weights."""
-    return model.encoder if model else new_encoder(EncoderSettings(backbone=backbone or DEFAULT_BACKBONE), size_px)
+    return (
+        model.encoder
+        if model
+        else new_encoder(EncoderSettings(backbone=backbone or DEFAULT_BACKBONE), size_px, mpp=mpp)
+    )
 
 
 def sample_pool(encoder: Encoder, patches: PatchSet, settings: ProjectionSettings, device: str) -> FeatureSet:

@@ -72,9 +72,9 @@ def prepare_start(recipe: Recipe, patches: PatchSet, size_px: int, seed: int) ->
     source = load_model(recipe.init_file, allow_encoder=True) if recipe.init_file else None
     torch.manual_seed(seed)
     if source:
-        encoder = adapt_encoder(source.encoder, recipe.encoder, size_px)
+        encoder = adapt_encoder(source.encoder, recipe.encoder, size_px, patches.mpp)
     else:
-        encoder = new_encoder(recipe.encoder, size_px, pretrained=recipe.init == "imagenet")
+        encoder = new_encoder(recipe.encoder, size_px, pretrained=recipe.init == "imagenet", mpp=patches.mpp)
     if recipe.normalise_by == "data":
         encoder = Encoder(encoder.info.model_copy(update=_measure_colours(patches)), encoder.network)
     loop = recipe.loop

@@ -1,5 +1,6 @@
 """The class-balanced logistic regression that `quick` fits on embeddings, and its calibration."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -53,11 +54,20 @@ def fit_classifier(
 
     The labels guessed for the embeddings of an unlabelled `pool` together count as much as the real ones.
     """
+    return fit_classifiers(embeddings, patches, settings, [settings.c], pool)[0]
+
+
+def fit_classifiers(
+    embeddings: Embeddings, patches: PatchSet, settings: ProbeSettings, cs: Sequence[float], pool: Embeddings | None
+) -> list[Classifier]:
+    """As `fit_classifier`, once for each value of `c`. All share one kernel."""
     with _limit_threads(len(embeddings)):
-        return _fit(embeddings, patches, settings, pool)
+        return _fit(embeddings, patches, settings, cs, pool)
 
 
-def _fit(embeddings: Embeddings, patches: PatchSet, settings: ProbeSettings, pool: Embeddings | None) -> Classifier:
+def _fit(
+    embeddings: Embeddings, patches: PatchSet, settings: ProbeSettings, cs: Sequence[float], pool: Embeddings | None
+) -> list[Classifier]:
     present, targets, counts = np.unique(patches.targets), patches.targets, balance_weights(patches)
     if pool is not None and len(pool):
         guesses = guess_labels(embeddings, targets, pool)
@@ -72,25 +82,34 @@ def _fit(embeddings: Embeddings, patches: PatchSet, settings: ProbeSettings, poo
             _apply_kernel(landmarks, landmarks) + JITTER * np.eye(len(landmarks), dtype=np.float32), lower=True
         )
         embeddings = solve_triangular(root, _apply_kernel(embeddings, landmarks).T, lower=True).T
-    weight, bias = fit_logistic(embeddings, targets, counts, settings.c / len(patches) ** 0.5, len(patches.classes))
+    fits = _fit_logistic_path(embeddings, targets, counts, [c / len(patches) ** 0.5 for c in cs], len(patches.classes))
     if landmarks is not None:
-        weight = solve_triangular(root, weight.T, lower=True, trans="T").T
-    return Classifier(weight, bias, landmarks=landmarks)
+        fits = [(solve_triangular(root, weight.T, lower=True, trans="T").T, bias) for weight, bias in fits]
+    return [Classifier(weight, bias, landmarks=landmarks) for weight, bias in fits]
 
 
 def fit_logistic(
     inputs: Embeddings, targets: Rows, weights: npt.NDArray[np.floating], c: float, classes: int
 ) -> tuple[Embeddings, Embeddings]:
     """A logistic regression's weights (classes, dimensions) and biases. A class with no target is never predicted."""
-    present = np.unique(targets)
-    weight, bias = np.zeros((classes, inputs.shape[1]), np.float32), np.full(classes, ABSENT, np.float32)
-    bias[present] = 0
-    if len(present) > 1:
-        with _limit_threads(len(inputs)):
-            regression = LogisticRegression(C=c, max_iter=1000).fit(inputs, targets, sample_weight=weights)
-        fitted = present[-len(regression.coef_) :]  # of two classes, only the second gets weights
-        weight[fitted], bias[fitted] = regression.coef_, regression.intercept_
-    return weight, bias
+    return _fit_logistic_path(inputs, targets, weights, [c], classes)[0]
+
+
+def _fit_logistic_path(
+    inputs: Embeddings, targets: Rows, weights: npt.NDArray[np.floating], cs: Sequence[float], classes: int
+) -> list[tuple[Embeddings, Embeddings]]:
+    """Each fit starts from the one before."""
+    present, regression, fits = np.unique(targets), LogisticRegression(max_iter=1000, warm_start=True), []
+    for c in cs:
+        weight, bias = np.zeros((classes, inputs.shape[1]), np.float32), np.full(classes, ABSENT, np.float32)
+        bias[present] = 0
+        if len(present) > 1:
+            with _limit_threads(len(inputs)):
+                regression.set_params(C=c).fit(inputs, targets, sample_weight=weights)
+            fitted = present[-len(regression.coef_) :]  # of two classes, only the second gets weights
+            weight[fitted], bias[fitted] = regression.coef_, regression.intercept_
+        fits.append((weight, bias))
+    return fits
 
 
 def _limit_threads(rows: int) -> AbstractContextManager[object]:

@@ -14,7 +14,7 @@ from fewpatch.model.leakage_record import IDS_UNCHECKED, LeakageRecord
 from fewpatch.patches.patchset import PatchSet, Rows
 from fewpatch.patches.readers import join_sets
 from fewpatch.patches.splits import Fold, find_unrelated
-from fewpatch.training.probe.classifier import Classifier, Logits, fit_classifier, fit_temperature
+from fewpatch.training.probe.classifier import Classifier, Logits, fit_classifier, fit_classifiers, fit_temperature
 from fewpatch.training.recipe import ProbeSettings
 from fewpatch.training.start import Start
 
@@ -65,10 +65,10 @@ def fit_probe(
     assessment = None
     if inner.folds:
         by_fold = [embed_fold(train, test) for train, test in inner.folds]
-        choices = [settings.model_copy(update={"c": settings.c * factor}) for factor in settings.c_factors]
-        tried = [cross_validate([fold[:count] for fold in by_fold], patches, inner.folds, one) for one in choices]
+        cs = [settings.c * factor for factor in settings.c_factors]
+        tried = _cross_validate_each([fold[:count] for fold in by_fold], patches, inner.folds, settings, cs)
         best = int(np.argmin([fit_temperature(logits, patches.targets)[1] for logits in tried]))
-        settings = choices[best]
+        settings = settings.model_copy(update={"c": cs[best]})
         logits = cross_validate(by_fold, patches, inner.folds, settings) if len(pool) else tried[best]
         assessment = assess(logits, patches, inner, start.leakage)
     projection = known.fit_projection()
@@ -85,11 +85,17 @@ def cross_validate(
 
     `by_fold` holds, for each fold, the embeddings of all the patches and then of any unlabelled pool.
     """
-    logits = np.zeros((len(patches), len(patches.classes)), np.float32)
+    return _cross_validate_each(by_fold, patches, folds, settings, [settings.c])[0]
+
+
+def _cross_validate_each(
+    by_fold: Sequence[Embeddings], patches: PatchSet, folds: list[Fold], settings: ProbeSettings, cs: Sequence[float]
+) -> list[Logits]:
+    logits = np.zeros((len(cs), len(patches), len(patches.classes)), np.float32)
     for embeddings, (train, test) in zip(by_fold, folds, strict=True):
-        classifier = fit_classifier(embeddings[train], patches.take(train), settings, embeddings[len(patches) :])
-        logits[test] = classifier.logits(embeddings[test])
-    return logits
+        classifiers = fit_classifiers(embeddings[train], patches.take(train), settings, cs, embeddings[len(patches) :])
+        logits[:, test] = [classifier.logits(embeddings[test]) for classifier in classifiers]
+    return list(logits)
 
 
 def assess(logits: Logits, patches: PatchSet, inner: InnerFolds, encoder_leakage: LeakageRecord) -> Assessment:

@@ -16,7 +16,7 @@ from fewpatch.inference.features import FLOAT16_MAX, Features, stream_tokens
 from fewpatch.inference.projection import FITTED_ROWS, Embeddings, FeatureSet, ProjectionSettings, fit_projection
 from fewpatch.model.encoder import Encoder
 from fewpatch.model.pixels import undo_symmetry
-from fewpatch.model.token_head import CONTEXT_SQUARES, TokenHead, choose_split, mix_with_neighbours
+from fewpatch.model.token_head import TokenHead, add_context
 from fewpatch.patches.patchset import PatchSet, Rows
 from fewpatch.patches.readers import join_sets
 from fewpatch.patches.sources.slides import patches_at
@@ -133,10 +133,8 @@ def _keep_likelier_half(weights: Shares, logits: Embeddings) -> Shares:
 
 def _add_context(tokens: torch.Tensor, patches: PatchSet) -> Features:
     """One tile's (width, side, side) tokens as rows, each mixed with its neighbours as it will be in a scan."""
-    side = tokens.shape[-1]
-    sigma = CONTEXT_SQUARES / choose_split(patches.size_px * (patches.mpp or 0) / side)
-    mixed = mix_with_neighbours(tokens.permute(1, 2, 0).numpy(), np.ones((side, side), bool), sigma)
-    return mixed.reshape(side**2, -1).clip(-FLOAT16_MAX, FLOAT16_MAX).astype(np.float16)
+    mixed = add_context(tokens.permute(1, 2, 0).numpy(), patches.size_px * (patches.mpp or 0))
+    return mixed.reshape(-1, len(tokens)).clip(-FLOAT16_MAX, FLOAT16_MAX).astype(np.float16)
 
 
 def _gather_tokens(

@@ -1,0 +1,58 @@
+"""Which patches to run again in float32, so that a lower precision leaves the results as they would have been.
+
+Rounding is taken to move the lead of a patch's first class over its second, in logits, by an amount with Laplace's
+distribution. Its scale is measured on patches that were run at both precisions.
+"""
+
+import numpy as np
+import numpy.typing as npt
+from scipy.special import logit, softmax
+
+from fewpatch.patches.patchset import Mask
+
+Floats = npt.NDArray[np.floating]
+
+# The shares that may be expected to differ from float32.
+MAX_CHANGED_PATCHES = 0.0015
+MAX_CHANGED_TOKENS = 0.004
+MAX_MOVED_PATCHES = 0.0003
+LARGE_MOVE = 0.1  # in a probability
+
+
+def measure_leads(logits: Floats, ranking: Floats | None = None) -> Floats:
+    """By how much the first class leads the second, along the last axis. The `ranking` logits say which those are."""
+    if ranking is None:
+        pair = np.partition(logits, -2, axis=-1)[..., -2:]
+    else:
+        pair = np.take_along_axis(logits, ranking.argsort(-1)[..., -2:], axis=-1)
+    return np.asarray(pair[..., 1] - pair[..., 0])
+
+
+def measure_lead_error(fast: Floats, exact: Floats) -> float:
+    """The mean change in the lead between two sets of logits."""
+    return max(float(np.abs(measure_leads(fast, exact) - measure_leads(exact)).mean()), 1e-6)
+
+
+def find_unsafe_patches(logits: Floats, error: float) -> Mask:
+    """Of (patches, classes), the fewest to run again for the others' labels and probabilities to be safe."""
+    first = softmax(logits, axis=1).max(1).clip(LARGE_MOVE + 1e-6, 1 - 1e-6)
+    fall = logit(first) - logit(first - LARGE_MOVE)
+    changed = _pick_riskiest(_chance_to_exceed(measure_leads(logits), error), MAX_CHANGED_PATCHES)
+    return changed | _pick_riskiest(2 * _chance_to_exceed(fall, error), MAX_MOVED_PATCHES)
+
+
+def find_unsafe_tiles(leads: Floats, error: float) -> Mask:
+    """From the leads of (tiles, tokens), the fewest tiles to run again for the map to be safe."""
+    return _pick_riskiest(_chance_to_exceed(leads, error).mean(1), MAX_CHANGED_TOKENS)
+
+
+def _chance_to_exceed(distances: Floats, error: float) -> Floats:
+    """In one given direction."""
+    return np.asarray(np.exp(-distances / error) / 2)
+
+
+def _pick_riskiest(risks: Floats, allowed: float) -> Mask:
+    safest_first = np.argsort(risks, kind="stable")
+    picked = np.zeros(len(risks), bool)
+    picked[safest_first] = risks[safest_first].cumsum(dtype=np.float64) > allowed * len(risks)
+    return picked
