@@ -9,6 +9,7 @@
 #define _GNU_SOURCE
 #include <asm/prctl.h>
 #include <cpuid.h>
+#include <dlfcn.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -35,6 +36,12 @@ static void answer(int number, siginfo_t *info, void *context) {
         a = d = 0;
     registers[REG_RAX] = a, registers[REG_RBX] = b, registers[REG_RCX] = c, registers[REG_RDX] = d;
     registers[REG_RIP] += 2;
+}
+
+/* PyTorch's loader processes would put their own handler in the place of ours. */
+int sigaction(int number, const struct sigaction *action, struct sigaction *old) {
+    int (*real)(int, const struct sigaction *, struct sigaction *) = dlsym(RTLD_NEXT, "sigaction");
+    return real(number, number == SIGSEGV && action && action->sa_sigaction != answer ? NULL : action, old);
 }
 
 __attribute__((constructor)) static void start(void) {

@@ -1,11 +1,13 @@
-"""Scan one slide with fewpatch, WSInfer and TIAToolbox in turn, on the CPU, as whole processes, with one ResNet-18.
+"""Scan one slide with fewpatch, WSInfer and TIAToolbox in turn, on the CPU, as whole processes.
 
     python benchmarks/peers.py PATCHES NEW_FOLDER --mpp 0.495 --wsinfer ENV/bin/python --tiatoolbox ENV/bin/python
 
-PATCHES is a folder of class folders. They are enlarged to 224 px; 12 of each class train the model, and the rest make
-a mosaic slide. Each tool finds the tissue itself, and is scored on the tiles that it found. Each peer needs its own
-environment: `wsinfer==0.6.1 'zarr<3' 'tiffslide<3'`, and `tiatoolbox==2.1.3`. Memory is the peak of a tool's largest
-process, so it leaves out the peers' loader processes. Runs on Linux and macOS.
+All three run one ResNet-18 at 224 px and 0.5 µm/px. fewpatch also runs `quick` and `fast`, and each of its models again
+in float32. PATCHES are labelled. Some train the models, and the rest make a mosaic slide, in squares of one class.
+
+Each tool finds the tissue itself, and is scored on the tiles that it found. Each peer needs its own environment:
+`wsinfer==0.6.1 'zarr<3' 'tiffslide<3'`, and `tiatoolbox==2.1.3`. Memory is the peak of a tool's largest process, so it
+leaves out the peers' loader processes. Runs on Linux and macOS. avx2_only.c holds a newer CPU to AVX2.
 """
 
 import argparse
@@ -14,19 +16,25 @@ import math
 import os
 import subprocess
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import tifffile
 from mosaic import GLASS, disc, write_mosaic
 
 import fewpatch
-from fewpatch.patches.splits import draw_labels
+from fewpatch.maps.scan_files import read_scan
 
-SIZE_PX = 224
-BACKBONE = "resnet18.a1_in1k"
+MPP = 0.5
+MODELS = {
+    "ResNet-18": {"backbone": "resnet18.a1_in1k", "patch_size": 224},
+    "quick": {"recipe": "quick", "patch_size": 160},
+    "fast": {"recipe": "fast", "patch_size": 160},
+}
 LABELS_PER_CLASS = 12
+SQUARE_UM = 300
+MOST_PATCHES = 2000
 BLANK_SPREAD = 8  # grey levels; patches with less are glass, which no tool would scan
 
 # A child's peak memory starts from its parent's, so a small process starts and times each tool.
@@ -72,31 +80,33 @@ with open("tia-out/tiles.txt", "w", encoding="utf-8") as file:
 """
 
 
-@dataclass(frozen=True)
-class Run:
-    name: str
-    tiles: int
-    seconds: float
-    peak_gb: float
+def prepare(source: Path, mpp: float, tissue_mm2: float, folder: Path) -> None:
+    """Write the models, the ResNet's WSInfer package and the slide."""
+    size_px = round(fewpatch.load(source, mpp=mpp).size_px * mpp / MPP)
+    patches, rng = fewpatch.load(source, mpp=mpp, size_px=size_px, at_mpp=MPP), np.random.default_rng(0)
+    patches = patches.take(np.sort(rng.permutation(len(patches))[:MOST_PATCHES]))
+    pixels = patches.read(np.arange(len(patches)))
+    has_tissue = np.array([patch[::4, ::4].std((0, 1)).max() >= BLANK_SPREAD for patch in pixels])
+    by_class = [rng.permutation(np.flatnonzero(patches.targets == number)) for number in range(len(patches.classes))]
 
-    @property
-    def rate(self) -> float:
-        return self.tiles / self.seconds
+    across = math.ceil(MODELS["ResNet-18"]["patch_size"] / size_px)
+    taught = np.concatenate([np.resize(rows, (across, across * LABELS_PER_CLASS)) for rows in by_class])
+    write_mosaic(folder / "taught.svs", pixels, taught, MPP)
+    labels = [
+        {"path": "taught.svs", "x": column * across * size_px, "y": row * across * size_px, "label": name}
+        for row, name in enumerate(patches.classes)
+        for column in range(LABELS_PER_CLASS)
+    ]
+    pd.DataFrame(labels).to_csv(folder / "labels.csv", index=False)
+    for name, options in MODELS.items():
+        fewpatch.train(folder / "labels.csv", folder / f"{name}.safetensors", at_mpp=MPP, device="cpu", **options)
+    fewpatch.export(folder / "ResNet-18.safetensors", folder / "package", to="wsinfer")
 
-
-def prepare(source: Path, mpp: float, tile_count: int, folder: Path) -> None:
-    """Write the model, its WSInfer package and the slide."""
-    at_mpp = mpp * fewpatch.load(source, mpp=mpp).size_px / SIZE_PX
-    patches, rng = fewpatch.load(source, mpp=mpp, size_px=SIZE_PX, at_mpp=at_mpp), np.random.default_rng(0)
-    labelled = draw_labels(patches, LABELS_PER_CLASS, 0)
-    fewpatch.train(patches.take(labelled), folder / "model.safetensors", backbone=BACKBONE, device="cpu")
-    fewpatch.export(folder / "model.safetensors", folder / "package", to="wsinfer")
-    pixels = patches.read(rng.permutation(np.setdiff1d(np.arange(len(patches)), labelled))[:tile_count])
-    pixels = pixels[[patch[::4, ::4].std((0, 1)).max() >= BLANK_SPREAD for patch in pixels]]
-    tissue = disc((math.ceil(1.5 * math.sqrt(tile_count)),) * 2, tile_count)
-    layout = np.full(tissue.shape, GLASS)
-    layout[tissue] = np.resize(np.arange(len(pixels)), tile_count)
-    write_mosaic(folder / "slides" / "mosaic.svs", pixels, layout, at_mpp)
+    others = [np.setdiff1d(rows[has_tissue[rows]], taught) for rows in by_class if has_tissue[rows].mean() > 0.5]
+    count, square = math.ceil(tissue_mm2 / (size_px * MPP / 1000) ** 2), max(round(SQUARE_UM / size_px / MPP), 1)
+    squares = rng.integers(len(others), size=(math.ceil(1.5 * math.sqrt(count) / square),) * 2)
+    layout = np.vectorize(lambda number: rng.choice(others[number]))(squares.repeat(square, 0).repeat(square, 1))
+    write_mosaic(folder / "slides" / "mosaic.svs", pixels, np.where(disc(layout.shape, count), layout, GLASS), MPP)
 
 
 def timed(name: str, command: list[str], folder: Path, **variables: str) -> tuple[float, float]:
@@ -116,13 +126,22 @@ def probabilities(path: Path) -> pd.DataFrame:
     return pd.read_csv(path, encoding="utf-8", index_col=["minx", "miny"]).filter(regex="^prob_")
 
 
-def agreement(ours: pd.DataFrame, theirs: pd.DataFrame) -> str:
+def compare_tiles(ours: pd.DataFrame, theirs: pd.DataFrame) -> dict[str, float]:
+    """Percentages of the tiles that both have, and the largest change in a probability."""
     ours, theirs = ours.align(theirs, join="inner")
     same, moved = ours.idxmax(axis=1) == theirs.idxmax(axis=1), (ours - theirs).abs().max(axis=1)
-    return (
-        f"labels agree on {same.sum():,} of {len(same):,} shared tiles ({same.mean():.2%}); "
-        f"probabilities differ by {moved.mean():.1e} on average and {moved.max():.1e} at most"
-    )
+    return {"same tiles": 100 * same.mean(), "tiles within 0.1": 100 * (moved <= 0.1).mean(), "worst": moved.max()}
+
+
+def compare_scans(ours: Path, theirs: Path) -> dict[str, float]:
+    """As `compare_tiles`, then the same for the maps' tissue, and the largest change in a share, in points."""
+    first, second = (tifffile.imread(folder / "probabilities.ome.tif")[:-1] for folder in (ours, theirs))
+    first, second = (levels[:, second.any(0)].astype(np.int16) for levels in (first, second))
+    return compare_tiles(probabilities(ours / "tiles.csv"), probabilities(theirs / "tiles.csv")) | {
+        "same map": 100 * (first.argmax(0) == second.argmax(0)).mean(),
+        "map within 0.1": 100 * (np.abs(first - second).max(0) <= 25).mean(),
+        "share": 100 * np.abs(np.subtract(read_scan(ours).shares, read_scan(theirs).shares)).max(),
+    }
 
 
 def main() -> None:
@@ -130,49 +149,57 @@ def main() -> None:
     parser.add_argument("patches", type=Path)
     parser.add_argument("folder", type=Path, help="a new folder for the slide, the results and the logs")
     parser.add_argument("--mpp", type=float, required=True, help="the patches' µm/px")
-    parser.add_argument("--wsinfer", type=Path, required=True, help="the python of WSInfer's environment")
+    parser.add_argument("--wsinfer", type=Path, help="the python of WSInfer's environment")
     parser.add_argument("--tiatoolbox", type=Path, help="the python of TIAToolbox's environment")
-    parser.add_argument("--tiles", type=int, default=5400, help="tiles of tissue in the mosaic")
+    parser.add_argument("--mm2", type=float, default=72, help="the tissue in the mosaic")
+    parser.add_argument("--skip-float32", action="store_true")
     options = parser.parse_args()
     folder = options.folder.absolute()
     if folder.exists():
         parser.error(f"{folder} exists, and the tools would skip finished work in it. Give a new folder.")
-    prepare(options.patches, options.mpp, options.tiles, folder)
-    runs, found = [], {}
+    prepare(options.patches, options.mpp, options.mm2, folder)
+    runs, agreements = {}, {}
+
+    def record(name: str, model: str, tiles: int, cost: tuple[float, float]) -> None:
+        mm2 = tiles * (MODELS[model]["patch_size"] * MPP / 1000) ** 2
+        runs[name] = {"tiles": tiles, "seconds": cost[0], "mm²/s": mm2 / cost[0], "peak GB": cost[1]}
 
     # Each tool is first started untimed, so that none pays for compiling its sources or reading them from disk.
-    for precision in ("auto", "float32"):
-        name = f"fewpatch-{precision}"
-        command = ["-m", "fewpatch", "predict", "model.safetensors", "slides", "-o", name, "--device", "cpu"]
-        timed("warm-up", [sys.executable, "-c", "import fewpatch.commands.predict"], folder)
-        cost = timed(name, [sys.executable, *command, "--precision", precision], folder)
-        found[precision] = probabilities(folder / name / "mosaic" / "tiles.csv")
-        runs.append(Run(name, len(found[precision]), *cost))
+    timed("warm-up", [sys.executable, "-c", "import fewpatch.commands.predict"], folder)
+    for model in MODELS:
+        for precision in ("auto",) if options.skip_float32 else ("auto", "float32"):
+            name = f"{model}-{precision}"
+            command = ["-m", "fewpatch", "predict", f"{model}.safetensors", "slides", "-o", name, "--device", "cpu"]
+            cost = timed(name, [sys.executable, *command, "--precision", precision], folder)
+            record(name, model, len(probabilities(folder / name / "mosaic" / "tiles.csv")), cost)
+        if not options.skip_float32:
+            agreements[model] = compare_scans(folder / f"{model}-auto" / "mosaic", folder / name / "mosaic")
 
-    # Offline, WSInfer needs a list of public models in the home folder, so it is given a home of its own.
-    (folder / ".wsinfer-zoo").mkdir()
-    (folder / ".wsinfer-zoo" / "wsinfer-zoo-registry.json").write_text(json.dumps({"models": {}}), encoding="utf-8")
-    wsinfer, apart = [str(options.wsinfer.absolute()), "-m", "wsinfer"], {"HOME": str(folder), "WSINFER_FORCE_CPU": "1"}
-    timed("warm-up", [*wsinfer, "--help"], folder, **apart)
-    package = ["-c", "package/config.json", "-p", "package/torchscript_model.pt"]
-    cost = timed("wsinfer", [*wsinfer, "run", "-i", "slides", "-o", "wsinfer-out", *package], folder, **apart)
-    found["wsinfer"] = probabilities(folder / "wsinfer-out" / "model-outputs-csv" / "mosaic.csv")
-    runs.append(peer := Run("WSInfer", len(found["wsinfer"]), *cost))
+    if options.wsinfer:
+        # Offline, WSInfer needs a list of public models in the home folder, so it is given a home of its own.
+        (folder / ".wsinfer-zoo").mkdir()
+        (folder / ".wsinfer-zoo" / "wsinfer-zoo-registry.json").write_text(json.dumps({"models": {}}), encoding="utf-8")
+        wsinfer = [str(options.wsinfer.absolute()), "-m", "wsinfer"]
+        apart = {"HOME": str(folder), "WSINFER_FORCE_CPU": "1"}
+        timed("warm-up", [*wsinfer, "--help"], folder, **apart)
+        package = ["-c", "package/config.json", "-p", "package/torchscript_model.pt"]
+        cost = timed("wsinfer", [*wsinfer, "run", "-i", "slides", "-o", "wsinfer-out", *package], folder, **apart)
+        theirs = probabilities(folder / "wsinfer-out" / "model-outputs-csv" / "mosaic.csv")
+        record("WSInfer", "ResNet-18", len(theirs), cost)
+        ours = probabilities(folder / f"ResNet-18-{precision}" / "mosaic" / "tiles.csv")
+        agreements[f"WSInfer, to ResNet-18-{precision}"] = compare_tiles(ours, theirs)
 
     if options.tiatoolbox:
         python = [str(options.tiatoolbox.absolute()), "-c"]
         timed("warm-up", [*python, "import tiatoolbox.models"], folder, HOME=str(folder))
         cost = timed("tiatoolbox", [*python, TIATOOLBOX], folder, HOME=str(folder))
-        runs.append(Run("TIAToolbox", int((folder / "tia-out" / "tiles.txt").read_bytes()), *cost))
+        record("TIAToolbox", "ResNet-18", int((folder / "tia-out" / "tiles.txt").read_bytes()), cost)
 
-    print(f"A mosaic of real patches, ResNet-18 at {SIZE_PX} px, {os.cpu_count()} cores, whole processes")
-    print(f"{'':18}{'tiles':>8}{'seconds':>9}{'tiles/s':>9}{'peak GB':>9}{'× WSInfer':>11}")
-    for run in runs:
-        figures = f"{run.tiles:8,}{run.seconds:9.1f}{run.rate:9.1f}{run.peak_gb:9.2f}{run.rate / peer.rate:11.2f}"
-        print(f"{run.name:18}{figures}")
-    print("Default against float32:", agreement(found["auto"], found["float32"]))
-    print("Default against WSInfer:", agreement(found["auto"], found["wsinfer"]))
-    print("float32 against WSInfer:", agreement(found["float32"], found["wsinfer"]))
+    table = pd.DataFrame(runs).T
+    if options.wsinfer:
+        table["× WSInfer"] = table["mm²/s"] / table["mm²/s"]["WSInfer"]
+    print(f"A mosaic of real patches, {os.cpu_count()} cores, whole processes\n{table.round(2).to_string()}")
+    print(f"Agreement with float32\n{pd.DataFrame(agreements).T.to_string(na_rep='', float_format='{:.5g}'.format)}")
 
 
 if __name__ == "__main__":

@@ -3,15 +3,16 @@
     python benchmarks/speed.py CLASS_FOLDERS OTHER_CLASS_FOLDERS SLIDE --mpp 0.495 --other-mpp 0.97 --slide-mpp 0.25
 
 The two sets of class folders should differ in patch size. Mosaic slides are built from the first. Each row is one
-process with an empty cache: "command" counts all of it, and "Python" only the function, after the start-up.
+process with no cached embeddings: "command" counts all of it, and "Python" only the function, after the start-up.
 
 "Stock" is timm's float32 network alone, on a ready batch. "Limit" is the slower of decoding alone and fewpatch's
-fastest precision alone that the feature may use. training.py and viewer.py run last. Runs on Linux and macOS.
+network alone. training.py and viewer.py run last. Runs on Linux and macOS.
 """
 
 import argparse
 import json
 import math
+import os
 import shutil
 import subprocess
 import sys
@@ -29,8 +30,8 @@ from PIL import Image
 
 import fewpatch
 from fewpatch.inference.devices import pick_device
+from fewpatch.inference.precision import fast_runtime
 from fewpatch.inference.projection import ProjectionSettings
-from fewpatch.inference.runtime import choose_runtime
 from fewpatch.model.pixels import to_unit
 
 SMALL, LARGE = 400, 4000
@@ -58,17 +59,14 @@ def per_second(work, count, seconds=2.0):
 
 
 def network_rates(model, patches):
-    """Patches a second of the stock network, of embedding, and of classifying, which may use int8."""
+    """Patches a second of the stock network, and of fewpatch's."""
     encoder, device = fewpatch.load_model(model).encoder, pick_device()
     pixels = patches.read(np.arange(64 if device.type == "cpu" else 1024))
-    rates = []
-    for int8 in False, True:
-        runtime = choose_runtime(encoder, patches, device, "auto", lambda *_: True, 1, int8)
-        rates.append(per_second(lambda runtime=runtime: runtime(pixels), len(pixels)))
+    runtime = fast_runtime(encoder, device)
     images, network = to_unit(torch.from_numpy(pixels[:32])), encoder.network.to(device)
     images = torch.nn.functional.interpolate(images, encoder.input_px).contiguous().to(device)
     with torch.inference_mode():
-        return per_second(lambda: network(images).cpu(), len(images)), *rates
+        return per_second(lambda: network(images).cpu(), len(images)), per_second(lambda: runtime(pixels), len(pixels))
 
 
 def decoding_rate(read, items):
@@ -93,7 +91,7 @@ class Bench:
 
     def run(self, name, count, command, stock=math.nan, limit=math.nan, warm=False):
         if not warm:
-            shutil.rmtree(self.folder / "cache", ignore_errors=True)
+            shutil.rmtree(self.folder / "cache" / "fewpatch-cache" / "embeddings", ignore_errors=True)
         words = [sys.executable, "-c", CHILD, *map(str, command)]
         seconds, peak_gb = timed(name.replace("/", " "), words, self.folder, FEWPATCH_CACHE=str(self.folder / "cache"))
         inside = json.loads((self.folder / "seconds.json").read_bytes())
@@ -131,7 +129,7 @@ def time_patches(bench, patches, tag, backbone, sizes):
     """Returns the model that it trained, with its network's rates."""
     model = bench.folder / f"{tag}.safetensors"
     fewpatch.train(patches, model, labels_per_class=12, backbone=backbone)
-    stock, embedding, classifying = rates = network_rates(model, patches)
+    stock, own = rates = network_rates(model, patches)
     decoding = decoding_rate(lambda path: np.asarray(Image.open(path)), patches.table["source"].tolist()[:2000])
     for count in sizes:
         table = table_of(patches, count, bench.folder / f"{tag}-{count}.csv")
@@ -141,7 +139,7 @@ def time_patches(bench, patches, tag, backbone, sizes):
         )  # the rest is views
         chosen = ["--backbone", backbone]
         bench.run(f"inspect, {name}", count, ["inspect", table], limit=decoding)
-        bench.run(f"train, {name}", count, ["train", table, "-o", out, *chosen], stock * share, embedding * share)
+        bench.run(f"train, {name}", count, ["train", table, "-o", out, *chosen], stock * share, own * share)
         bench.run(f"train again, {name}", count, ["train", table, "-o", out, *chosen], stock * share, warm=True)
         if count > SMALL:
             suggest = ["suggest", table, "-o", f"{out}-next.csv", *chosen]
@@ -149,7 +147,7 @@ def time_patches(bench, patches, tag, backbone, sizes):
             search = ["search", table, patches.table["source"].iloc[0], "-o", f"{out}-hits.csv", *chosen]
             bench.run(f"search, cached, {name}", count, search, stock * share, warm=True)
         command = "evaluate" if count == SMALL else "predict"
-        limit = min(decoding, classifying if count > SMALL else embedding)
+        limit = min(decoding, own)
         bench.run(f"{command}, {name}", count, [command, model, table, "-o", f"{out}-{command}"], stock, limit)
     return model, rates
 
@@ -168,7 +166,11 @@ def main():
     )
     with tempfile.TemporaryDirectory() as name:
         bench = Bench(folder := Path(name))
-        model, (stock, embedding, classifying) = time_patches(bench, patches, "first", "dino-small", (SMALL, LARGE))
+        first = ["train", options.patches, "--mpp", options.mpp, "--labels-per-class", 12, "-o", "first"]
+        bench.run("train, the first ever", 12 * len(patches.classes), first)
+        bench.run("train, 12 a class", 12 * len(patches.classes), first)
+        os.environ["FEWPATCH_CACHE"] = str(folder / "cache")
+        model, (stock, own) = time_patches(bench, patches, "first", "dino-small", (SMALL, LARGE))
         time_patches(bench, other, "other", "resnet34.tv_in1k", (LARGE,))
         slides = {
             "mosaic": mosaic_of(patches, 1200, folder / "small.svs"),
@@ -179,15 +181,19 @@ def main():
         for name, slide in slides.items():
             count, decoding = slide_facts(slide, model, options.slide_mpp)
             mpp = ["--mpp", options.slide_mpp] if slide == options.slide and options.slide_mpp else []
-            limit = min(decoding, classifying if count > SMALL else embedding)
+            limit = min(decoding, own)
             bench.run(f"predict, {name}", count, ["predict", model, slide, "-o", slide.stem, *mpp], stock, limit)
+        crops = ["--backbone", "resnet18", "--patch-size", 64, "--steps", 50, "--set", "encoder.max_pool=true"]
+        bench.run("pretrain, 50 steps at 64 px", 50 * 32, ["pretrain", folder / "first-400.csv", *crops, "-o", "weak"])
+        bench.run("compare more-labels", SMALL, ["compare", "more-labels", "--data", "first-400.csv", "-o", "curve"])
+        bench.run("embed", LARGE, ["embed", f"first-{LARGE}.csv"], stock, own)
         for kind in "onnx", "wsinfer":
             bench.run(f"export to {kind}", 1, ["export", model, "--to", kind, "-o", kind])
         bench.run("demo", 1, ["demo"])
         calls = ["verdict", "predict", "fewpatch-demo/verdict.json", "fewpatch-demo/cohort-heatmaps", "-o", "calls"]
         bench.run("verdict predict, generated slides", 12, calls)
         print(f"--help: {timed('help', [sys.executable, '-m', 'fewpatch', '--help'], folder)[0]:.2f} s")
-    print(f"Default network alone: stock {stock:.0f}/s, embedding {embedding:.0f}/s, classifying {classifying:.0f}/s")
+    print(f"Default network alone: stock {stock:.0f}/s, fewpatch {own:.0f}/s")
     print(pd.DataFrame(bench.rows).to_string(index=False, na_rep="", float_format="{:.2f}".format), flush=True)
     if not options.commands_only:
         here = Path(__file__).parent

@@ -135,7 +135,7 @@ def while_embedding(folder, seconds):
 def neighbours(data, mpp):
     """The share of each labelled patch's ten nearest, itself left out, that have its class."""
     patches = load(data, mpp=mpp).labelled()
-    encoder = new_encoder(EncoderSettings(), patches.size_px)
+    encoder = new_encoder(EncoderSettings(), patches.size_px, mpp=patches.mpp)
     embeddings = sample_pool(encoder, patches, ProjectionSettings(), "auto").fit_projection()(
         extract_features(encoder, patches).features
     )
