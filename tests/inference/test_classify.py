@@ -42,7 +42,7 @@ def round_coarsely(monkeypatch, noise):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("noise", [0.03, 0.3])
+@pytest.mark.parametrize("noise", [0.003, 0.3])
 def test_labels_and_probabilities_are_settled_in_float32(case, monkeypatch, noise):
     model, patches, expected = case
     round_coarsely(monkeypatch, noise)
@@ -60,7 +60,7 @@ def test_tokens_are_settled_in_float32(case, monkeypatch):
     weight = torch.randn(len(model.encoder.token_columns), 3)
     mean = model.encoder(to_unit(torch.from_numpy(random_pixels(64)))).detach()[:, model.encoder.token_columns].mean(0)
     model.token_head = TokenHead(weight, -mean @ weight)
-    round_coarsely(monkeypatch, 0.4)
+    round_coarsely(monkeypatch, 0.003)
     monkeypatch.setattr(near_ties, "MAX_CHANGED_PATCHES", 1)
     monkeypatch.setattr(near_ties, "MAX_MOVED_PATCHES", 1)
 

@@ -22,7 +22,7 @@ def test_the_papers_recipes(name, epochs, batch, schedule, mpp, size):
     assert (recipe.loop.epochs, recipe.loop.batch, recipe.loop.schedule) == (epochs, batch, schedule)
     assert (recipe.mpp, recipe.patch_size, recipe.loop.learning_rate, recipe.augment.hue) == (mpp, size, 1e-4, 0.4)
     assert recipe.encoder.max_pool == recipe.loop.keep_best_epoch == second_paper
-    assert recipe.encoder.input_for(96) == (224 if second_paper else 96)
+    assert recipe.encoder.input_for(recipe.encoder.backbone, 96, None) == (224 if second_paper else 96)
     assert recipe.loop.weight_decay == (1e-3 if second_paper else 0)
 
 
@@ -48,7 +48,7 @@ def test_a_file_builds_on_its_base_and_its_paths_start_beside_it(tmp_path):
         ("[loop]\nlearning_rate = nan", "`loop.learning_rate`"),
         ("mpp = 0.5", r"needs a \[head\] or \[loop\]"),
         ('base = "bad.toml"', "its own `base`"),
-        ('base = "fast"', "no such recipe"),
+        ('base = "swift"', "no such recipe"),
         ("[loop", "not a TOML file"),
     ],
 )

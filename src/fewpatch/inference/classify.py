@@ -19,6 +19,7 @@ from fewpatch.patches.patchset import Mask, PatchSet, Rows, split_rows
 Floats32 = npt.NDArray[np.float32]
 
 CHECKED_PATCHES = 32
+MAX_UNSAFE = 0.75  # of the patches; past this the rounding is too large for a lead to vouch for any
 HEAD_ROWS = 1024  # the head wakes torch's own threads, which then spin, so it runs seldom
 
 
@@ -133,7 +134,8 @@ def _settle_near_ties(found: Predictions, model: Model, patches: PatchSet, fast:
         settled[rows] = True
         # Near ties may be of a tissue that the sample missed, and show a larger error than it did.
         error = measure_lead_error(logits[settled], _to_logits(found.probabilities[settled]))
-        rows = np.flatnonzero((unsafe | find_unsafe_patches(logits, error)) & ~settled)
+        unsafe |= find_unsafe_patches(logits, error)
+        rows = np.flatnonzero(~settled if unsafe.mean() > MAX_UNSAFE else unsafe & ~settled)
 
 
 def _to_logits(probabilities: Floats32) -> Floats32:

@@ -3,7 +3,6 @@
 The choice depends on the encoder and the device alone, never on timing or on the patches that will be run.
 """
 
-import copy
 import math
 import threading
 from pathlib import Path
@@ -17,7 +16,7 @@ from fewpatch.inference.devices import has_bf16
 from fewpatch.inference.generated_patches import generate_patches
 from fewpatch.inference.onnx_graph import Graph, export_graph, read_graph
 from fewpatch.inference.quantise import quantise_graph, signed_weights_overflow
-from fewpatch.inference.runtime import Runtime, choose_cpu_batch
+from fewpatch.inference.runtime import Runtime
 from fewpatch.model.encoder import Encoder
 from fewpatch.model.pixels import to_unit
 from fewpatch.storage import cache
@@ -25,6 +24,7 @@ from fewpatch.storage.files import digest
 
 GRAPH_CODE_VERSION = 1  # raise it with any change that gives another graph for the same encoder
 MIN_EXPORTED_WEIGHTS = 1_000_000  # a smaller network is about as quick in torch, and would not repay the export
+MAX_EXPORTED_WEIGHTS = 700_000_000  # the export holds several copies of them, which a laptop has no room for
 CALIBRATION_PATCHES = 16
 CHECKED_PATCHES = 8
 # Errors in the features, as shares of how much those differ between patches.
@@ -62,7 +62,8 @@ def fast_runtime(encoder: Encoder, device: torch.device) -> Runtime:
 
 
 def _suits_onnx(encoder: Encoder, device: torch.device) -> bool:
-    return device.type == "cpu" and sum(weight.numel() for weight in encoder.parameters()) >= MIN_EXPORTED_WEIGHTS
+    weights = sum(weight.numel() for weight in encoder.parameters())
+    return device.type == "cpu" and MIN_EXPORTED_WEIGHTS <= weights <= MAX_EXPORTED_WEIGHTS
 
 
 def _locate_graph(encoder: Encoder, kind: str) -> Path:
@@ -73,23 +74,29 @@ def _locate_graph(encoder: Encoder, kind: str) -> Path:
 @cached(LRUCache(1), lambda encoder: encoder.key(), _setting_up)
 def _find_exact_graph(encoder: Encoder) -> Graph | None:
     """The cached graph, or a new one. None for a network that ONNX Runtime cannot run, or runs to other results."""
-    path, cpu = _locate_graph(encoder, "float32"), torch.device("cpu")
+    path = _locate_graph(encoder, "float32")
     graph = read_graph(path)
     if graph:
         return graph
     log.info("Preparing %s for the CPU. This happens once.", encoder.info.name)
+    graph = _export_checked(encoder)
+    if graph:
+        graph.save(path)
+    else:
+        log.info("ONNX Runtime cannot run %s, so PyTorch does, more slowly.", encoder.info.name)
+    return graph
+
+
+def _export_checked(encoder: Encoder) -> Graph | None:
+    plain = Runtime(encoder, torch.device("cpu"))
     try:
         with _setting_up:  # torch's exporter changes state that all threads share
-            graph = export_graph(copy.deepcopy(encoder).cpu(), choose_cpu_batch(encoder))
-        agrees = _measure_error(Runtime(encoder, cpu, graph=graph), Runtime(encoder, cpu)) <= MAX_EXPORT_ERROR
+            graph = export_graph(plain.encoder, plain.batch)
+        exported = Runtime(encoder, plain.device, graph=graph)
+        return graph if _measure_error(exported, plain) <= MAX_EXPORT_ERROR else None
     except Exception as error:  # the exporter passes on whatever a network's own code raises while it is traced
         log.debug("The export failed: %s", error)
-        agrees = False
-    if not (graph and agrees):
-        log.info("ONNX Runtime cannot run %s, so PyTorch does, more slowly.", encoder.info.name)
         return None
-    graph.save(path)
-    return graph
 
 
 def _make_int8_graph(encoder: Encoder, path: Path) -> Graph | None:

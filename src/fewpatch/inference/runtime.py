@@ -44,7 +44,8 @@ class Runtime:
         self, encoder: Encoder, device: torch.device, dtype: torch.dtype = torch.float32, graph: Graph | None = None
     ) -> None:
         self.name, self.device = str(dtype).removeprefix("torch."), device
-        self.batch = choose_cpu_batch(encoder) if device.type == "cpu" else GPU_BATCH
+        cpu_batch = min(math.ceil(CPU_BATCH_PX / encoder.input_px**2), MAX_CPU_BATCH)
+        self.batch = cpu_batch if device.type == "cpu" else GPU_BATCH
         self.operators = graph.list_operators() if graph else set()
         self._session = graph.open() if graph else None
         if graph:
@@ -95,6 +96,8 @@ class Runtime:
 
     @torch.no_grad()
     def _run(self, pixels: Tensor, readout: Tensor | None) -> Tensor:
+        if self._session:  # it takes one colour after another, and bytes are the cheapest to rearrange
+            pixels = pixels.permute(0, 3, 1, 2).contiguous().permute(0, 2, 3, 1)
         return self.encoder.encode(self._run_network, self.encoder.normalise(to_unit(pixels)), readout)
 
     def _run_network(self, images: Tensor) -> Encoded:
@@ -102,11 +105,6 @@ class Runtime:
             return self.encoder.run_network(images)
         features, *maps = self._session(images)
         return features, maps
-
-
-def choose_cpu_batch(encoder: Encoder) -> int:
-    """How many patches one core takes at a time."""
-    return min(math.ceil(CPU_BATCH_PX / encoder.input_px**2), MAX_CPU_BATCH)
 
 
 def run_encoder(

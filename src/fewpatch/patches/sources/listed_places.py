@@ -58,7 +58,7 @@ def _check_calibration(slide: Slide, frame: Frame) -> None:
 def choose_field_of_view(listed: Sequence[Listed], wanted: FieldOfView, outlined: bool) -> tuple[int, float]:
     """The patch size and µm/px for slides and their `place_rows`: those wanted, else those that were labelled.
 
-    Coarse slides that are `outlined` get half the default size, whose finer tokens follow outlines better.
+    Coarse slides that are `outlined` get half the default size, on which outlines are learnt better.
     """
     at_mpp = wanted.mpp or _choose_mpp(listed)
     if wanted.size_px:
