@@ -181,6 +181,7 @@ def main():
     parser.add_argument("cohort", choices=["lung", "ebhi"])
     parser.add_argument("data", type=Path)
     parser.add_argument("--tune", action="store_true")
+    parser.add_argument("--no-forest", action="store_true")
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     options = parser.parse_args()
@@ -196,7 +197,8 @@ def main():
                 model = fewpatch.train(data, home / "model", mpp=1, seed=seed).model
                 slides = write_slides(home / "test", test)
                 found = {"fewpatch": score(test, *run_fewpatch(model, slides, home / "maps", test, classes))}
-                found["forest"] = score(test, run_forest(train, masks, test, rng))
+                if not options.no_forest:
+                    found["forest"] = score(test, run_forest(train, masks, test, rng))
                 if seed % 100 == 0:
                     model.token_head = None
                     found["by tiles, first seed"] = score(

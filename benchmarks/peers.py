@@ -2,8 +2,9 @@
 
     python benchmarks/peers.py PATCHES NEW_FOLDER --mpp 0.495 --wsinfer ENV/bin/python --tiatoolbox ENV/bin/python
 
-All three run one ResNet-18 at 224 px and 0.5 µm/px. fewpatch also runs `quick` and `fast`, and each of its models again
-in float32. PATCHES are labelled. Some train the models, and the rest make a mosaic slide, in squares of one class.
+All three run one ResNet-18 at 224 px and 0.5 µm/px. fewpatch also runs it with torchvision's weights, then `quick` and
+`fast`, and each of those again in float32. PATCHES are labelled. Some train the models, and the rest make a mosaic
+slide, in squares of one class.
 
 Each tool finds the tissue itself, and is scored on the tiles that it found. Each peer needs its own environment:
 `wsinfer==0.6.1 'zarr<3' 'tiffslide<3'`, and `tiatoolbox==2.1.3`. Memory is the peak of a tool's largest process, so it
@@ -29,6 +30,7 @@ from fewpatch.maps.scan_files import read_scan
 MPP = 0.5
 MODELS = {
     "ResNet-18": {"backbone": "resnet18.a1_in1k", "patch_size": 224},
+    "ResNet-18-tv": {"backbone": "resnet18.tv_in1k", "patch_size": 224},
     "quick": {"recipe": "quick", "patch_size": 160},
     "fast": {"recipe": "fast", "patch_size": 160},
 }
@@ -83,7 +85,7 @@ with open("tia-out/tiles.txt", "w", encoding="utf-8") as file:
 def prepare(source: Path, mpp: float, tissue_mm2: float, folder: Path) -> None:
     """Write the models, the ResNet's WSInfer package and the slide."""
     size_px = round(fewpatch.load(source, mpp=mpp).size_px * mpp / MPP)
-    patches, rng = fewpatch.load(source, mpp=mpp, size_px=size_px, at_mpp=MPP), np.random.default_rng(0)
+    patches, rng = fewpatch.load(source, mpp=mpp, size_px=size_px, at_mpp=MPP), np.random.default_rng(1)
     patches = patches.take(np.sort(rng.permutation(len(patches))[:MOST_PATCHES]))
     pixels = patches.read(np.arange(len(patches)))
     has_tissue = np.array([patch[::4, ::4].std((0, 1)).max() >= BLANK_SPREAD for patch in pixels])

@@ -133,8 +133,7 @@ def _settle_near_ties(found: Predictions, model: Model, patches: PatchSet, fast:
             unsafe = find_unsafe_tiles(leads, measure_lead_error(sample, _mix_tokens(found, model, rows)))
         settled[rows] = True
         # Near ties may be of a tissue that the sample missed, and show a larger error than it did.
-        error = measure_lead_error(logits[settled], _to_logits(found.probabilities[settled]))
-        unsafe |= find_unsafe_patches(logits, error)
+        unsafe |= find_unsafe_patches(logits, logits[settled], _to_logits(found.probabilities[settled]))
         rows = np.flatnonzero(~settled if unsafe.mean() > MAX_UNSAFE else unsafe & ~settled)
 
 

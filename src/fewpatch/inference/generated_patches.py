@@ -7,6 +7,7 @@ from fewpatch.slides.colours import STAINS
 from fewpatch.slides.readers.pyramid import Pixels
 
 GLASS = 245
+CONTRAST = 0.7  # sharp shapes are harsher than tissue, and would widen the ranges that int8 must span
 MOST_STAIN = (3, 2, 0.3)  # the optical density of each of STAINS
 
 
@@ -33,4 +34,5 @@ def _draw_patch(rng: np.random.Generator, side_px: int) -> Pixels:
     for ring, colour in zip(rings.view(float).tolist(), colours.tolist(), strict=True):
         pen.polygon(ring, tuple(colour))
     pixels = np.asarray(canvas.filter(ImageFilter.GaussianBlur(rng.uniform(0, 3))).reduce(2))
-    return np.asarray((pixels + rng.normal(0, rng.uniform(0, 6), pixels.shape)).clip(0, 255), np.uint8)
+    noisy = (pixels + rng.normal(0, rng.uniform(0, 6), pixels.shape)).clip(0, 255)
+    return np.asarray(CONTRAST * noisy + (1 - CONTRAST) * noisy.mean((0, 1)), np.uint8)

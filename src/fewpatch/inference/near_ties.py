@@ -6,16 +6,16 @@ distribution. Its scale is measured on patches that were run at both precisions.
 
 import numpy as np
 import numpy.typing as npt
-from scipy.special import logit, softmax
+from scipy.special import expit, logit, logsumexp
 
 from fewpatch.patches.patchset import Mask
 
 Floats = npt.NDArray[np.floating]
 
 # The shares that may be expected to differ from float32.
-MAX_CHANGED_PATCHES = 0.0015
+MAX_CHANGED_PATCHES = 0.003
 MAX_CHANGED_TOKENS = 0.004
-MAX_MOVED_PATCHES = 0.0003
+MAX_MOVED_PATCHES = 0.001
 LARGE_MOVE = 0.1  # in a probability
 
 
@@ -33,12 +33,23 @@ def measure_lead_error(fast: Floats, exact: Floats) -> float:
     return max(float(np.abs(measure_leads(fast, exact) - measure_leads(exact)).mean()), 1e-6)
 
 
-def find_unsafe_patches(logits: Floats, error: float) -> Mask:
-    """Of (patches, classes), the fewest to run again for the others' labels and probabilities to be safe."""
-    first = softmax(logits, axis=1).max(1).clip(LARGE_MOVE + 1e-6, 1 - 1e-6)
-    fall = logit(first) - logit(first - LARGE_MOVE)
-    changed = _pick_riskiest(_chance_to_exceed(measure_leads(logits), error), MAX_CHANGED_PATCHES)
-    return changed | _pick_riskiest(2 * _chance_to_exceed(fall, error), MAX_MOVED_PATCHES)
+def find_unsafe_patches(logits: Floats, fast: Floats, exact: Floats) -> Mask:
+    """Of (patches, classes), the fewest to run again for the others' labels and probabilities to be safe.
+
+    `fast` and `exact` are the logits of some patches at the two precisions.
+    """
+    changed = _chance_to_exceed(measure_leads(logits), measure_lead_error(fast, exact))
+    odds_error = max(float(np.abs(_measure_odds(fast, exact) - _measure_odds(exact, exact)).mean()), 1e-6)
+    odds = _measure_odds(logits, logits)
+    limits = (logit((expit(odds) + move).clip(1e-30, 1)) for move in (-LARGE_MOVE, LARGE_MOVE))
+    moved = np.sum([_chance_to_exceed(np.abs(limit - odds), odds_error) for limit in limits], axis=0)
+    return _pick_riskiest(changed, MAX_CHANGED_PATCHES) | _pick_riskiest(moved, MAX_MOVED_PATCHES)
+
+
+def _measure_odds(logits: Floats, ranking: Floats) -> Floats:
+    """The log odds of each row's first class in `ranking`, against all the others."""
+    is_first = ranking.argmax(1)[:, None] == np.arange(logits.shape[1])
+    return np.asarray(logits[is_first] - logsumexp(np.where(is_first, -np.inf, logits), axis=1))
 
 
 def find_unsafe_tiles(leads: Floats, error: float) -> Mask:
