@@ -73,7 +73,7 @@ def check_scans(home, device):
     reference = scan(16, "reference", device="cpu", precision="float32")
     for precision, least in ("float32", 0.9995), ("auto", 0.995):
         found = compare_scans(scan(16, precision, device=device, precision=precision), reference)
-        print(found)
+        print(", ".join(f"{name} {value:.4g}" for name, value in found.items()))
         assert min(found["same tiles"], found["same map"]) >= 100 * least and found["tiles within 0.1"] >= 99.9
     scan(20 if device == "cpu" else 140, "large", device=device)
 
@@ -104,8 +104,8 @@ def check_streaming(home, device):
     patches, losses = write_patches(home / "patches", 64, 32), []
     changes = {"loop.steps": 6, "loop.batch": 8, "loop.precision": "float32"}
     for name in "held", "streamed":
-        model = fewpatch.pretrain(patches, home / name, patch_size=24, changes=changes, device=device, **RANDOM).model
-        losses.append(model.provenance["loss"])
+        fewpatch.pretrain(patches, home / name, patch_size=24, changes=changes, device=device, **RANDOM)
+        losses.append(fewpatch.load_model(home / name, allow_encoder=True).provenance["loss"])
         batches.HOST_BYTES = batches.GPU_SHARE = 0
     print("Losses, held and streamed:", losses)
     assert np.isclose(*losses, rtol=0.05)

@@ -190,7 +190,7 @@ def fit_attention(inputs, bags, labels, rate, decay, dropout, steps):
 
 def embed(train, test):
     """Both sides' embeddings, by whether they are also whitened as fewpatch's discriminant whitens them."""
-    encoder = new_encoder(RECIPE.encoder, train.patches.size_px)
+    encoder = new_encoder(RECIPE.encoder, train.patches.size_px, mpp=train.patches.mpp)
     known = collect_features(encoder, train.patches, RECIPE.head, "cpu")
     projection = known.fit_projection()
     plain = projection(known.features), projection(extract_test_features(encoder, test))
