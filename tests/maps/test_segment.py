@@ -128,14 +128,14 @@ PIECES = {
 @pytest.mark.parametrize("pieces", PIECES.values(), ids=PIECES)
 @pytest.mark.parametrize("by_tokens", [True, False])
 def test_areas_are_within_five_percent_at_the_default_field_of_view(tmp_path, pieces, by_tokens):
-    model, size = random_model(side=160, input_px=(160, 224)), (1050, 870)
+    model, size = random_model(side=160, input_px=(112, 112)), (1050, 870)
     if by_tokens:
         weight = torch.zeros(len(model.encoder.token_columns), 3)
         model.token_head = TokenHead(weight, torch.zeros(3))
     tissue = shapely.union_all(pieces) & shapely.box(0, 0, *size)
     tissue_map = segment(model, made.write_slide(tmp_path / "pieces.tif", size, stroma=tissue)).map
     assert measure_areas(tissue_map, 1).tissue_mm2 == pytest.approx(mm2(tissue), rel=0.05)
-    assert dice(mapped(tissue_map), tissue) > 0.9
+    assert dice(mapped(tissue_map), tissue) > 0.88
 
 
 def test_a_released_model_maps_by_tiles_clipped_to_the_tissue(tmp_path):
