@@ -105,7 +105,10 @@ def test_a_cache_that_cannot_be_written_costs_only_time(monkeypatch, tmp_path):
 def test_a_network_that_int8_would_change_stays_in_float32(monkeypatch):
     monkeypatch.setattr(precision, "MAX_ROUNDING_ERROR", 1e-4)
     encoder = resnet()
-    assert fast_runtime(encoder, CPU) is exact_runtime(encoder, CPU)
+    for _ in range(2):
+        assert fast_runtime(encoder, CPU) is exact_runtime(encoder, CPU)
+        forget_runtimes()
+        monkeypatch.setattr(precision, "quantise_graph", None)
 
 
 def branch_on_values(module, inputs, output):

@@ -7,6 +7,7 @@ import math
 import threading
 from pathlib import Path
 
+import onnx
 import torch
 from cachetools import LRUCache, cached
 
@@ -51,7 +52,7 @@ def fast_runtime(encoder: Encoder, device: torch.device) -> Runtime:
     if _suits_onnx(encoder, device):
         path = _locate_graph(encoder, "uint8" if signed_weights_overflow() else "int8")
         graph = read_graph(path) or _make_int8_graph(encoder, path)
-        if graph:
+        if graph and graph.list_operators():
             return Runtime(encoder, device, torch.int8, graph)
     exact = exact_runtime(encoder, device)
     if has_bf16(device) and not exact.operators:
@@ -100,7 +101,7 @@ def _export_checked(encoder: Encoder) -> Graph | None:
 
 
 def _make_int8_graph(encoder: Encoder, path: Path) -> Graph | None:
-    """The graph in int8, which is cached at `path`, or None if its features would differ too much."""
+    """The graph in int8, which is cached at `path`. It is empty if its features would differ too much."""
     exact_graph, cpu = _find_exact_graph(encoder), torch.device("cpu")
     if exact_graph is None:
         return None
@@ -110,7 +111,7 @@ def _make_int8_graph(encoder: Encoder, path: Path) -> Graph | None:
     graph = quantise_graph(exact_graph, exact.encoder.normalise(to_unit(torch.from_numpy(pixels))).split(exact.batch))
     if graph is None or not _measure_error(Runtime(encoder, cpu, torch.int8, graph), exact) <= MAX_ROUNDING_ERROR:
         log.info("%s does not suit int8, so it runs in float32.", encoder.info.name)
-        return None
+        graph = Graph(onnx.ModelProto(), {})
     graph.save(path)
     return graph
 
