@@ -23,7 +23,7 @@ from fewpatch.model.pixels import to_unit
 from fewpatch.storage import cache
 from fewpatch.storage.files import digest
 
-GRAPH_CODE_VERSION = 2  # raise it with any change that gives another graph for the same encoder
+GRAPH_CODE_VERSION = 3  # raise it with any change that gives another graph for the same encoder
 MIN_EXPORTED_WEIGHTS = 1_000_000  # a smaller network is about as quick in torch, and would not repay the export
 MAX_EXPORTED_WEIGHTS = 700_000_000  # the export holds several copies of them, which a laptop has no room for
 CALIBRATION_PATCHES = 16

@@ -25,7 +25,7 @@ from fewpatch.threads import READ_THREADS, map_in_threads
 Precision = Literal["auto", "float32"]
 
 GPU_BATCH = 256
-CPU_BATCH_PX = 2 * 224**2  # a batch's activations then stay in the cache
+CPU_BATCH_PX = 4 * 224**2  # a batch's activations then stay in the cache
 MAX_CPU_BATCH = 16
 CPU_CHUNK = 64
 MEMORY_REMEDY = "Close other programs that use it, choose a smaller --backbone"
