@@ -202,3 +202,8 @@ def test_local_weights_that_cannot_be_used_give_the_remedy(backbone, message, tm
     (tmp_path / "notes.txt").write_text("the weights are elsewhere", encoding="utf-8")
     with pytest.raises(InputError, match=message):
         new_encoder(EncoderSettings(backbone=backbone.format(tmp_path)), 160)
+
+
+def test_a_preset_from_a_folder_is_the_same_encoder(tmp_path):
+    named, local = (EncoderSettings(backbone=name) for name in ("dino-small", f"dino-small={tmp_path}"))
+    assert new_encoder(named, 96, False, 1.0).info == new_encoder(local, 96, False, 1.0).info

@@ -140,6 +140,8 @@ def test_it_is_fine_tuned_saved_and_exported_with_no_connection(model_type, tmp_
         assert np.array_equal(found, expected)
         for to in "onnx", "wsinfer":
             assert fewpatch.export(trained.path, tmp_path / to, to=to).difference < 1e-4
-    assert not hosts
+    assert not hosts and tmp_path.name.encode() not in trained.path.read_bytes()
+    stored = {name.removeprefix("encoder.network.model.") for name in load_file(trained.path)}
+    assert {name for name in load_file(tmp_path / "gone/model.safetensors") if "pooler" not in name} < stored
     with pytest.raises(InputError, match="Use --to onnx"):
         fewpatch.export(trained.path, tmp_path / "timm", to="timm")

@@ -49,7 +49,7 @@ def find_slides(data):
 
 
 def for_model(patches, mpp):
-    model = SimpleNamespace(size_px=patches.size_px, mpp=mpp, classes=("a", "b"))
+    model = SimpleNamespace(encoder=None, size_px=patches.size_px, mpp=mpp, classes=("a", "b"))
     return open_for_model(patches, DataOptions(), model)
 
 
@@ -426,7 +426,9 @@ def test_a_bigtiff_suffix_is_a_slide(slides):
 @pytest.mark.parametrize(("own_mpp", "model_mpp"), [(None, 0.5), (None, None), (0.5, None)])
 def test_larger_patches_are_not_cropped_for_a_model_unless_both_resolutions_are_known(data, own_mpp, model_mpp):
     def open_at(size_px, options):
-        return open_for_model(data, options, SimpleNamespace(size_px=size_px, mpp=model_mpp, classes=("a", "b")))
+        return open_for_model(
+            data, options, SimpleNamespace(encoder=None, size_px=size_px, mpp=model_mpp, classes=("a", "b"))
+        )
 
     for options in DataOptions(own_mpp), DataOptions(own_mpp).for_pool():
         with pytest.raises(InputError, match=r"crop or to shrink 4 images to 8 px.*--mpp"):

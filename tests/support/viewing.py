@@ -11,6 +11,7 @@ import tiny
 from fewpatch.commands.load import load
 from fewpatch.commands.view import view
 from fewpatch.model.model import load_model
+from fewpatch.training.recipe import load_recipe
 from fewpatch.viewer.server import listen, serving
 from fewpatch.viewer.session import Session, default_project, open_project
 
@@ -58,11 +59,13 @@ class Viewer:
 
 
 @contextmanager
-def opened(data, size_px=SIDE, model=None, project=None, wait=True, prepare=None):
+def opened(data, size_px=SIDE, model=None, project=None, wait=True, prepare=None, features=None):
     """`prepare(session)` runs before embedding starts; with `wait`, it has finished when the block begins."""
     with listen(None) as listener, open_project(project or default_project(data)) as store:
-        pool = load(data, mpp=0.5, size_px=size_px, tiles="all", skip_bad=True)
-        session = Session(pool, store, tiny.recipe(), model and load_model(model), "cpu")
+        pool = load(data, mpp=0.5, size_px=None if features else size_px, tiles="all", skip_bad=True, features=features)
+        session = Session(
+            pool, store, load_recipe("quick") if features else tiny.recipe(), model and load_model(model), "cpu"
+        )
         if prepare:
             prepare(session)
         with serving(session, listener) as address:

@@ -56,3 +56,9 @@ def test_a_bad_recipe_is_named(tmp_path, text, message):
     (tmp_path / "bad.toml").write_text(text, encoding="utf-8")
     with pytest.raises(InputError, match=message):
         load_recipe(tmp_path / "bad.toml")
+
+
+def test_a_path_to_weights_starts_at_the_recipes_file(tmp_path):
+    (tmp_path / "weights").mkdir()
+    (tmp_path / "own.toml").write_text('base = "quick"\nencoder.backbone = "uni=weights"', encoding="utf-8")
+    assert load_recipe(tmp_path / "own.toml").encoder.backbone == f"uni={tmp_path / 'weights'}"

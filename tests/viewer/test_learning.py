@@ -3,6 +3,7 @@ import shutil
 import threading
 from pathlib import Path
 
+import made_features
 import made_slides
 import numpy as np
 import pandas as pd
@@ -247,3 +248,20 @@ def test_bad_options_are_refused_before_anything_is_written(tmp_path, options, m
     with pytest.raises(InputError, match=message):
         view(tmp_path / "none", **{"recipe": tiny.recipe(), **options})
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_labels_lie_on_a_feature_files_tiles_and_outlast_it(tmp_path):
+    slides, features = made_features.write_cohort(tmp_path, "CLAM", [0])
+    (slides / "case.0.geojson").unlink()
+    with opened(slides) as viewer:
+        viewer.label("tumour", viewer.row(64, 64), viewer.row(96, 192))
+    with opened(slides, features=features) as viewer:
+        viewer.label("stroma", viewer.row(199, 71), viewer.row(327, 167))
+        labels = viewer.labels()
+        assert sorted(labels) == [f"case.0.tif@{corner}" for corner in ("199,71", "327,167", "59,59", "91,187")]
+        assert (viewer.overlay()[1] == is_pink(viewer)).all()
+        saved = results.save_model(viewer.session)
+    with opened(slides, model=saved, features=features) as viewer:
+        assert viewer.labels() == labels and (viewer.overlay(from_model=True)[1] == is_pink(viewer)).all()
+    assert not predict(saved, slides, tmp_path / "maps", features=features).failed

@@ -77,7 +77,9 @@ def pretrain(
     """Learn an encoder with no expert label."""
 
 
-@command(app, "init", "backbone", "steps", "set", "labels_of", *DATA_OPTIONS, "max_per_class", "seed", "device")
+@command(
+    app, "init", "backbone", "features", "steps", "set", "labels_of", *DATA_OPTIONS, "max_per_class", "seed", "device"
+)
 def train(
     data: Annotated[list[Path], Argument(metavar="DATA...", help="Class folders, label tables or annotated slides.")],
     out: OutFile,
@@ -90,12 +92,12 @@ def train(
     """Train a classifier, and estimate its accuracy."""
 
 
-@command(app, "labels_of", "mpp", "patients", *SLIDE_OPTIONS, "precision", "device")
+@command(app, "features", "labels_of", "mpp", "patients", *SLIDE_OPTIONS, "precision", "device")
 def evaluate(model: ModelFile, data: Data, out: OutFolder) -> None:
     """Score a model on labelled DATA, with a report."""
 
 
-@command(app, *DATA_OPTIONS, "set", *EXECUTOR, "device")
+@command(app, "features", *DATA_OPTIONS, "set", *EXECUTOR, "device")
 def compare(
     plan: Annotated[str, Argument(metavar="PLAN", help="A TOML file, more-labels, paper-crc, paper-pcam or paper-pi.")],
     out: OutFolder,
@@ -109,7 +111,7 @@ def compare(
     """Run methods × label budgets × folds, with statistics."""
 
 
-@command(app, "mpp", "patients", "tissue", "annotation_offset", "precision", *EXECUTOR, "device")
+@command(app, "features", "mpp", "patients", "tissue", "annotation_offset", "precision", *EXECUTOR, "device")
 def predict(
     model: ModelFile,
     data: Data,
@@ -143,7 +145,7 @@ def verdict_predict(
     """Give each slide a label, a probability and its lesions."""
 
 
-@command(app, "model", "backbone", *DATA_OPTIONS, "seed", "device")
+@command(app, "model", "backbone", "features", *DATA_OPTIONS, "seed", "device")
 def suggest(
     data: Data,
     out: OutFile,
@@ -154,7 +156,7 @@ def suggest(
     """Active learning: list the patches most worth labelling."""
 
 
-@command(app, "model", "backbone", *FIELD_OF_VIEW, "tissue", "device")
+@command(app, "model", "backbone", "features", *FIELD_OF_VIEW, "tissue", "device")
 def search(
     data: Data,
     query: Annotated[str, Argument(metavar="QUERY", help="An image, or a corner on a slide: slide.svs:1200,3400.")],
@@ -164,7 +166,7 @@ def search(
     """Find the patches most like an example."""
 
 
-@command(app, "model", "backbone", *DATA_OPTIONS, "device")
+@command(app, "model", "backbone", "features", *DATA_OPTIONS, "device")
 def view(
     data: Data,
     project: Annotated[Path | None, Option(metavar="DIR", help="Where labels and results are kept.")] = None,
@@ -176,8 +178,8 @@ def view(
 
 
 @command(app, "model", "backbone", *FIELD_OF_VIEW, "tissue", *EXECUTOR, "device")
-def embed(data: Data) -> None:
-    """Fill the embedding cache ahead of time, on many devices."""
+def embed(data: Data, out: MaybeFolder = None) -> None:
+    """Write features for other tools, or without -o fill the cache."""
 
 
 @command(app)

@@ -29,7 +29,12 @@ RecipeName = Annotated[str, Option(metavar="NAME|FILE", help="A built-in recipe 
 # Each option's type, default and help.
 _SHARED: dict[str, tuple[object, object, dict[str, Any]]] = {
     "model": (Path | None, None, {"metavar": "FILE", "help": "A trained model, for its encoder and classes."}),
-    "backbone": (str | None, None, {"metavar": "NAME", "help": "A preset, a timm name or hf-hub:OWNER/NAME."}),
+    "backbone": (str | None, None, {"metavar": "NAME", "help": "A preset, timm name, hf-hub:OWNER/NAME or NAME=PATH."}),
+    "features": (
+        Path | None,
+        None,
+        {"metavar": "DIR", "help": "TRIDENT, CLAM or STAMP files, in place of an encoder."},
+    ),
     "init": (str | None, None, {"metavar": "random|imagenet|FILE", "help": "Starting weights, as `pretrain` writes."}),
     "steps": (int | None, None, {"help": "Train for this many steps instead of the recipe's epochs."}),
     "set": (list[str] | None, None, {"metavar": "KEY=VALUE", "help": "Change a key of the TOML. Repeatable."}),

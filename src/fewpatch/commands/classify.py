@@ -1,7 +1,7 @@
 """`fewpatch.classify`."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from fewpatch.inference.classify import classify as classify_patches
 from fewpatch.inference.model_data import open_for_model
 from fewpatch.inference.runtime import Precision
 from fewpatch.model.model import Model, load_model
-from fewpatch.patches.loading import AnyData, Data
+from fewpatch.patches.loading import Data
 from fewpatch.patches.options import DataOptions
 from fewpatch.patches.sources.arrays import tabulate_images
 from fewpatch.reports.result import Result
@@ -45,7 +45,7 @@ class Classified(Predictions, Result):
 
 def classify(
     model: PathLike | Model,
-    patches: AnyData,
+    patches: Data,
     device: str | torch.device = "auto",
     precision: Precision = "auto",
     tokens: bool = False,
@@ -75,7 +75,7 @@ def classify(
     if isinstance(patches, list | tuple):  # as one DATA, so that equal images each keep their row
         patches = tabulate_images(patches)
     options = DataOptions(mpp, tiles="all")
-    opened = open_for_model(cast(Data, patches), options, model)
+    opened = open_for_model(patches, options, model)
     found = classify_patches(model, opened, device, precision, tokens)
     table = opened.table[["id", "x", "y"]].reset_index(drop=True)
     table["prediction"] = np.where(found.valid, np.array(model.classes)[found.probabilities.argmax(1)], "")

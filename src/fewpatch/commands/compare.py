@@ -95,6 +95,7 @@ def compare(
     validation: PathLike | None = None,
     test: PathLike | None = None,
     labels_of: Literal["patch"] | None = None,
+    features: PathLike | None = None,
     mpp: float | None = None,
     at_mpp: float | None = None,
     patch_size: int | None = None,
@@ -113,7 +114,7 @@ def compare(
         plan: A TOML file, or the name of a built-in plan such as "more-labels".
         out: The output folder.
         data, weak, validation, test: Labelled, pre-training, validation and test data, in place of the plan's.
-        mpp, at_mpp, patch_size, patients, slide_options: How to read the data, in place of the plan's. See `load`.
+        features, mpp, at_mpp, patch_size, patients, slide_options: How to read it, in place of the plan's. See `load`.
         labels_of: "patch" takes a whole slide's label for that of each tile. Labels of slides cannot be compared on.
         dry_run: Only list the runs and estimate their time. Nothing is written to `out`.
         executor, device: Where the runs are done: which workers, and "auto", "cpu", "cuda" or "mps".
@@ -130,7 +131,7 @@ def compare(
         >>> print(fewpatch.compare("more-labels", "curve", data="labels.csv").answer)
     """
     given = {"data": data, "weak": weak, "validation": validation, "test": test, "mpp": mpp, "patients": patients}
-    given |= {"labels_of": labels_of, "changes.mpp": at_mpp, "changes.patch_size": patch_size}
+    given |= {"labels_of": labels_of, "features": features, "changes.mpp": at_mpp, "changes.patch_size": patch_size}
     given |= {
         f"slides.{key}": value for key, value in vars(slide_options).items() if value != getattr(SlideOptions, key)
     }

@@ -125,6 +125,7 @@ def evaluate(
     out: PathLike,
     *,
     labels_of: LabelsOf | None = None,
+    features: PathLike | None = None,
     mpp: float | None = None,
     patients: PathLike | None = None,
     slide_options: SlideOptions = SlideOptions(),
@@ -136,7 +137,7 @@ def evaluate(
 
     Args:
         model: The file that `train` wrote, or a Model.
-        data, mpp, patients, slide_options: The labelled data, and how to read it. See `load`.
+        data, features, mpp, patients, slide_options: The labelled data, and how to read it. See `load`.
         out: The folder for metrics.json, predictions.csv and report.html.
         labels_of: See `train`. By default, where each slide or patient has one label, as the model was trained.
         device, precision: See `classify`.
@@ -153,9 +154,9 @@ def evaluate(
     """
     chosen, name = pick_device(device), "The model" if isinstance(model, Model) else Path(model).name
     model = load_model(model)
-    options = DataOptions(mpp, patients=patients, slides=slide_options, labels_of=labels_of).for_testing()
+    options = DataOptions(mpp, patients=patients, slides=slide_options, labels_of=labels_of, features=features)
     with output_folder(out, "evaluate", FILES) as folder, replacing(folder, FILES) as staging:
-        patches = open_for_model(data, options, model)
+        patches = open_for_model(data, options.for_testing(), model)
         if model.slide_head and not labels_of:
             patches = _read_as_trained(patches, model.slide_head.labels_of)
         job, bags = _Job(model, name, folder, staging, chosen, precision, notice), find_bags(patches.table)

@@ -14,6 +14,7 @@ from fewpatch.exporters.checks import CHECKED_PATCHES, Target, check_export
 from fewpatch.exporters.timm_layout import write_timm
 from fewpatch.exporters.traced import write_onnx, write_wsinfer
 from fewpatch.model.model import Model, load_model
+from fewpatch.model.stored_features import StoredFeatures
 from fewpatch.storage.files import PathLike, atomic
 from fewpatch.storage.outputs import output_folder, replacing
 
@@ -73,6 +74,8 @@ def export(model: PathLike | Model, out: PathLike, *, to: Target) -> Exported:
         raise InputError(f"--to {to}: unknown. Choose from {', '.join(_WRITERS)}.")
     name = "The model" if isinstance(model, Model) else model
     model = copy.deepcopy(load_model(model, allow_encoder=True)).cpu().eval()
+    if isinstance(model.encoder, StoredFeatures):
+        raise InputError(f"{name}: it has no encoder to export, as it was trained with --features. Train without.")
     if not model.classes and to != "timm":
         raise InputError(f"{name}: an encoder, with no classes yet. Use --to timm, or train a model from it first.")
     if model.mpp is None and to == "wsinfer":

@@ -15,13 +15,12 @@ from fewpatch.console import counted, listed, progress
 from fewpatch.errors import InputError
 from fewpatch.patches.bags import find_bags
 from fewpatch.patches.field_of_view import FieldOfView
-from fewpatch.patches.loading import Data, data_path, open_data
+from fewpatch.patches.loading import Data, data_path, list_data, open_data
 from fewpatch.patches.options import DataOptions, LabelsOf, SlideOptions
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.patches.previews import draw_preview
 from fewpatch.patches.problems import Problems
 from fewpatch.patches.sources.annotation_files import match_annotations
-from fewpatch.patches.sources.listing import list_files
 from fewpatch.patches.sources.pcam import find_pcam
 from fewpatch.patches.sources.slides import open_listed_slide
 from fewpatch.reports import contact_sheet, picture, write_report
@@ -167,13 +166,12 @@ def inspect(
 def _survey_files(data: Data, mpp: float | None) -> tuple[list[Slide], Counter[str]]:
     """The slides that open, and every readable file's own resolution. `load` has already named the others."""
     slides, resolutions = [], Counter[str]()
-    if isinstance(data, PatchSet):
-        return [], resolutions
     path = data_path(data)
-    if find_pcam(path):
-        return [], Counter({"PCam's published figure": 1})
-    files = list_files(path, Problems(str(path), skip_bad=True, quiet=True)).drop_duplicates("source")
-    for file in files.itertuples():
+    files = list_data(data, DataOptions(), Problems(str(path), skip_bad=True, quiet=True))
+    if files is None:
+        is_pcam = not isinstance(data, PatchSet) and find_pcam(path)
+        return [], Counter({"PCam's published figure": 1} if is_pcam else {})
+    for file in files.drop_duplicates("source").itertuples():
         given = (mpp, "--mpp") if np.isnan(file.mpp) else (file.mpp, "the table")
         own: float | None
         with suppress(InputError):

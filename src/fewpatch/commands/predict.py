@@ -23,7 +23,8 @@ from fewpatch.maps.heatmap import prediction_columns
 from fewpatch.maps.scan import Scanner, settle_scan
 from fewpatch.model.leakage_record import IDS_UNCHECKED
 from fewpatch.model.model import Model, load_model
-from fewpatch.patches.loading import Data, data_path
+from fewpatch.model.stored_features import check_has_features
+from fewpatch.patches.loading import Data, data_path, has_features
 from fewpatch.patches.options import DataOptions, SlideOptions
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.patches.problems import Problems
@@ -121,6 +122,7 @@ def predict(
     data: Data,
     out: PathLike,
     *,
+    features: PathLike | None = None,
     mpp: float | None = None,
     stride: int | None = None,
     within: str | None = None,
@@ -135,7 +137,7 @@ def predict(
 
     Args:
         model: The file that `train` wrote, or a Model.
-        data, mpp, patients, slide_options: What to read, and how. See `load`.
+        data, features, mpp, patients, slide_options: What to read, and how. See `load`.
         out: The folder to write in.
         stride: The step between tiles, in the model's pixels. By default, its patch size.
         within: Scan and measure only inside the annotated regions of this class.
@@ -152,10 +154,11 @@ def predict(
     Example:
         >>> fewpatch.predict("model.safetensors", "slides", "heatmaps").table[["slide", "area_mm2_tumour"]]
     """
-    options = DataOptions(mpp, patients=patients, slides=slide_options)
+    options = DataOptions(mpp, patients=patients, slides=slide_options, features=features)
     pick_device(device if executor.kind == "local" else "auto")  # a cluster's devices are not this machine's
     model_path = None if isinstance(model, Model) else Path(model).absolute()
     model, problems = load_model(model), Problems(str(data_path(data)), skip_bad=True, quiet=True)
+    check_has_features(model.encoder, has_features(data, features))
     cohort, is_all = list_cohort(data, options.at(model.size_px, model.mpp), problems)
     if cohort.empty and within:
         raise InputError(

@@ -69,6 +69,7 @@ def search(
     k: int = 20,
     model: PathLike | Model | None = None,
     backbone: str | None = None,
+    features: PathLike | None = None,
     mpp: float | None = None,
     at_mpp: float | None = None,
     patch_size: int | None = None,
@@ -78,7 +79,7 @@ def search(
     """Find the patches that look most like an example.
 
     Args:
-        data, mpp, at_mpp, patch_size, slide_options: Where to look, and how to read it. See `load`.
+        data, features, mpp, at_mpp, patch_size, slide_options: Where to look, and how to read it. See `load`.
         query: An image file, or a patch's top-left corner on a slide, in level-0 pixels: "slide.svs:1200,3400".
         out: A CSV file to write the hits to, as a label table.
         k: How many hits.
@@ -97,7 +98,7 @@ def search(
     if k < 1:
         raise InputError(f"-k {k}: ask for 1 or more patches.")
     source, corner = _parse_query(query, data)
-    options = DataOptions(mpp, FieldOfView(patch_size, at_mpp), slides=slide_options)
+    options = DataOptions(mpp, FieldOfView(patch_size, at_mpp), slides=slide_options, features=features)
     known, path = None if model is None else load_model(model, allow_encoder=True), None if out is None else Path(out)
     with output_table(path, "search") if path else nullcontext() as staging:
         pool = open_pool(data, options, known, backbone)
@@ -129,6 +130,8 @@ def _parse_query(query: PathLike, data: Data) -> tuple[Path, tuple[int, int] | N
 
 
 def _open_example(source: Path, corner: tuple[int, int] | None, options: DataOptions, pool: PatchSet) -> PatchSet:
+    if pool.origin and not (corner and (pool.table["source"] == absolute_path(source)).any()):
+        raise InputError(f"{source}: with --features, give a place on one of DATA's slides, as slide.svs:1200,3400.")
     if corner is None:
         return open_data(source, options)
     if pool.mpp is None:

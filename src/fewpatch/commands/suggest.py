@@ -72,6 +72,7 @@ def suggest(
     labels: PathLike | None = None,
     pool: int = 10_000,
     backbone: str | None = None,
+    features: PathLike | None = None,
     mpp: float | None = None,
     at_mpp: float | None = None,
     patch_size: int | None = None,
@@ -83,7 +84,7 @@ def suggest(
     """Active learning: write a label table of the patches most worth labelling, with `label` left empty.
 
     Args:
-        data, mpp, at_mpp, patch_size, patients, slide_options: What to read, and how. See `load`.
+        data, features, mpp, at_mpp, patch_size, patients, slide_options: What to read, and how. See `load`.
         out: The CSV file to write. A picture of the patches, and boxes for QuPath, go beside it.
         n: How many patches. None of them has a label already, or was in the model's training.
         model: With one, the patches are the uncertain and the rare. Without, they are a spread of typical ones.
@@ -103,9 +104,9 @@ def suggest(
     path = Path(out)
     if not 1 <= n <= MAX_PICKS:
         raise InputError(f"-n {n}: ask for 1 to {MAX_PICKS:,} patches at a time.")
-    if not isinstance(data, PatchSet) and find_pcam(Path(data)):
+    if not isinstance(data, PatchSet) and not features and find_pcam(data_path(data)):
         raise InputError(f"{data}: a table cannot name patches inside PCam's files. Give image files or slides.")
-    options = DataOptions(mpp, FieldOfView(patch_size, at_mpp), patients, slide_options, seed)
+    options = DataOptions(mpp, FieldOfView(patch_size, at_mpp), patients, slide_options, seed, features=features)
     known = None if model is None else load_model(model)
     pictures, boxes = f"{path.stem}.png", f"{path.stem}-qupath"
     with output_table(path, "suggest", [pictures, boxes]) as staging:

@@ -14,17 +14,17 @@ from fewpatch.errors import InputError
 from fewpatch.evaluation.estimate import NOT_ESTIMATED, Estimate
 from fewpatch.evaluation.methods import describe_model
 from fewpatch.model.model import Model
+from fewpatch.model.stored_features import StoredFeatures
 from fewpatch.patches.bags import find_bags, refuse_bags
 from fewpatch.patches.field_of_view import FieldOfView
-from fewpatch.patches.loading import AnyData, Data, attach_labels, open_data
+from fewpatch.patches.loading import Data, attach_labels, has_features, open_data
 from fewpatch.patches.options import DataOptions, LabelsOf, SlideOptions
-from fewpatch.patches.splits import draw_labels
 from fewpatch.reports.citations import cite
 from fewpatch.reports.result import Result
 from fewpatch.storage.files import PathLike, write_csv
 from fewpatch.storage.outputs import remember_content, was_changed
 from fewpatch.training.finetune import ranks
-from fewpatch.training.fit import fit, fit_slide_labels
+from fewpatch.training.fit import choose_labels, fit, fit_slide_labels
 from fewpatch.training.output import model_output
 from fewpatch.training.recipe import Recipe
 from fewpatch.training.start import resolve_recipe
@@ -55,10 +55,13 @@ class Trained(Result):
     def summary(self) -> str:
         model, head = self.model, self.model.slide_head
         scale = f"{model.mpp:g} µm/px" if model.mpp else "an unknown µm/px (give --mpp to use it on slides)"
-        labelled = f"{head.labels_of}s, in patches" if head else "patches"
+        bags = f"{head.labels_of}s, in " if head else ""
+        inputs = f"patches of {model.size_px} px at {scale}"
+        if isinstance(model.encoder, StoredFeatures):
+            inputs = f"tiles with {model.encoder.origin}"
         lines = [
             f"Wrote {self.path}: {len(model.classes)} classes from {sum(model.provenance['labels'].values()):,} "
-            f"labelled {labelled} of {model.size_px} px at {scale}."
+            f"labelled {bags}{inputs}."
         ]
         if head:
             lines.append(
@@ -81,7 +84,7 @@ class Trained(Result):
 
 
 def train(
-    data: AnyData | Sequence[AnyData],
+    data: Data | Sequence[Data],
     out: PathLike,
     *,
     recipe: PathLike | Recipe = "quick",
@@ -93,6 +96,7 @@ def train(
     unlabelled: Data | None = None,
     validation: Data | None = None,
     backbone: str | None = None,
+    features: PathLike | None = None,
     mpp: float | None = None,
     at_mpp: float | None = None,
     patch_size: int | None = None,
@@ -118,7 +122,8 @@ def train(
         labels_per_class: Use only this many labels of each class.
         unlabelled: More DATA, for semi-supervised learning.
         validation: Labelled DATA on which to calibrate, and to pick the best epoch.
-        backbone: The encoder: a preset, a timm name, or "hf-hub:OWNER/NAME".
+        backbone: The encoder: a preset, a timm name, "hf-hub:OWNER/NAME", a folder, or "NAME=PATH" for local weights.
+        features: A folder of TRIDENT, CLAM or STAMP files, to use in place of an encoder.
         steps: Fine-tune for this many steps, instead of the recipe's epochs.
         seed: Decides every random choice.
         device: "auto", "cpu", "mps", "cuda" or "cuda:N".
@@ -133,9 +138,18 @@ def train(
         >>> print(fewpatch.train("slides", "model.safetensors", labels_per_class=12).estimate)
     """
     wanted, path = FieldOfView(patch_size, at_mpp), Path(out)
-    chosen = resolve_recipe(recipe, changes, init=init, backbone=backbone, field_of_view=wanted, steps=steps)
+    is_stored = has_features(data, features)
+    chosen = resolve_recipe(
+        recipe, changes, init=init, backbone=backbone, field_of_view=wanted, steps=steps, has_features=is_stored
+    )
     options = DataOptions(
-        mpp, FieldOfView(chosen.patch_size, chosen.mpp), patients, slide_options, seed, labels_of=labels_of
+        mpp,
+        FieldOfView(chosen.patch_size, chosen.mpp),
+        patients,
+        slide_options,
+        seed,
+        labels_of=labels_of,
+        features=features,
     )
     with ranks.join(device) as mine, model_output(path, encoder=False, init=chosen.init_file) as checkpoint:
         if ranks.world() > 1 and chosen.loop is None:
@@ -151,8 +165,7 @@ def train(
         elif normal is not None:
             raise InputError(f"{patches.name}: --normal needs labels of slides. Give --labels-of, or leave it out.")
         else:
-            if labels_per_class is not None and patches.classes:
-                patches = patches.take(draw_labels(patches, labels_per_class, seed))
+            patches = choose_labels(patches, labels_per_class, seed)
             options = options.at(patches.size_px, patches.mpp)
             pool = None if unlabelled is None else open_data(unlabelled, replace(options, tiles="all"))
             held_out = None if validation is None else open_data(validation, options.for_testing())

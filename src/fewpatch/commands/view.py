@@ -11,10 +11,10 @@ from fewpatch.errors import InputError
 from fewpatch.inference.devices import pick_device
 from fewpatch.model.model import Model, load_model
 from fewpatch.patches.field_of_view import FieldOfView
-from fewpatch.patches.loading import Data, open_data
+from fewpatch.patches.loading import Data, has_features, open_data
 from fewpatch.patches.options import DataOptions, SlideOptions
 from fewpatch.patches.patchset import UNLABELLED
-from fewpatch.retrieval.pool import open_pool
+from fewpatch.retrieval.pool import open_pool, require_pixels
 from fewpatch.storage.files import PathLike
 from fewpatch.training.recipe import Recipe, load_recipe
 from fewpatch.training.start import resolve_recipe
@@ -40,6 +40,7 @@ def view(
     project: PathLike | None = None,
     recipe: PathLike | Recipe = "quick",
     backbone: str | None = None,
+    features: PathLike | None = None,
     mpp: float | None = None,
     at_mpp: float | None = None,
     patch_size: int | None = None,
@@ -52,7 +53,7 @@ def view(
     """Label in the browser and watch the heatmap change. It serves this computer only, until Ctrl-C.
 
     Args:
-        data, mpp, at_mpp, patch_size, patients, slide_options: What to read, and how. See `load`.
+        data, features, mpp, at_mpp, patch_size, patients, slide_options: What to read, and how. See `load`.
         model: A model or an encoder, which brings its own network, patch size, resolution and classes.
         project: The folder that keeps the labels. By default, fewpatch-labels in or beside `data`.
         recipe, backbone, device: See `train`. The recipe must keep the encoder frozen.
@@ -69,7 +70,7 @@ def view(
         >>> fewpatch.view("slides", model="model.safetensors")
     """
     pick_device(device)
-    options = DataOptions(mpp, FieldOfView(patch_size, at_mpp), patients, slide_options)
+    options = DataOptions(mpp, FieldOfView(patch_size, at_mpp), patients, slide_options, features=features)
     known, chosen = None if model is None else load_model(model, allow_encoder=True), load_recipe(recipe)
     if chosen.loop:
         raise InputError(
@@ -77,10 +78,13 @@ def view(
             "export the labels, and give those to `fewpatch train` with this recipe."
         )
     if known is None:
-        chosen = resolve_recipe(chosen, backbone=backbone, field_of_view=options.field_of_view)
+        chosen = resolve_recipe(
+            chosen, backbone=backbone, field_of_view=options.field_of_view, has_features=has_features(data, features)
+        )
         options = replace(options, field_of_view=FieldOfView(chosen.patch_size, chosen.mpp))
     with listen(port) as listener, open_project(project or default_project(data)) as store:
         pool = open_pool(data, options, known, backbone).patches if known else open_data(data, options.for_pool())
+        require_pixels(pool)
         session = Session(pool, store, chosen, known, device)
         with suppress(KeyboardInterrupt), serving(session, listener) as address:
             print(f"{address}\nLabels are saved as you go, in {session.project}. Press Ctrl-C to stop.", flush=True)

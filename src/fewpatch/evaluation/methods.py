@@ -7,6 +7,7 @@ from typing import Any
 
 from fewpatch.console import counted
 from fewpatch.model.model import Model
+from fewpatch.model.stored_features import StoredFeatures
 from fewpatch.reports.citations import ENCODER_SOURCES
 
 _PAPERS = {"proxynca": "Teh and Taylor, 2019a", "pi": "Teh and Taylor, 2019b", "pi-plus": "Teh and Taylor, 2019b"}
@@ -27,6 +28,8 @@ def describe_model(model: Model) -> str:
         f"{name}seed {made.get('seed', 0)}, on {labels} ({classes}){marks}.",
         f"Patches of {model.size_px} px at {scale} were encoded by {encoder}.",
     ]
+    if isinstance(model.encoder, StoredFeatures):
+        sentences[-1] = f"It took {model.encoder.origin}, which had been extracted beforehand."
     if head:
         sentences.append(
             f"With the encoder frozen, a linear discriminant (Fisher, 1936) was fitted to {made['tiles']:,} tiles by "

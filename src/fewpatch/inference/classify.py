@@ -9,10 +9,12 @@ from torch import Tensor
 
 from fewpatch.console import progress
 from fewpatch.inference.devices import pick_device
+from fewpatch.inference.features import stream_features
 from fewpatch.inference.near_ties import find_unsafe_patches, find_unsafe_tiles, measure_lead_error, measure_leads
 from fewpatch.inference.precision import exact_runtime, fast_runtime
 from fewpatch.inference.runtime import Precision, Runtime, run_encoder
 from fewpatch.model.model import Model
+from fewpatch.model.stored_features import check_origin
 from fewpatch.model.token_head import add_context
 from fewpatch.patches.patchset import Mask, PatchSet, Rows, split_rows
 
@@ -81,6 +83,9 @@ def classify(
         >>> patches = fewpatch.load("slide.svs", size_px=model.size_px, at_mpp=model.mpp, tiles="all")
         >>> fewpatch.classify(model, patches).probabilities.argmax(1)
     """
+    check_origin(model.encoder, patches)
+    if patches.origin:
+        return _classify_stored(model, patches)
     device = pick_device(device)
     count, side, classes = len(patches), model.encoder.token_side, len(model.classes)
     is_exact = precision == "float32" or count <= 4 * CHECKED_PATCHES  # checking would cost what it saves
@@ -94,6 +99,16 @@ def classify(
         _settle_near_ties(found, model, patches, runtime)
     found.probabilities[~found.valid] = np.nan
     return found
+
+
+def _classify_stored(model: Model, patches: PatchSet) -> Predictions:
+    probabilities, ood = np.empty((len(patches), len(model.classes)), np.float32), np.empty(len(patches), np.float32)
+    with progress("Classifying patches", len(patches)) as advance:
+        for rows, features, _ in stream_features(model.encoder, patches):
+            some = classify_features(model, features)
+            probabilities[rows], ood[rows] = some.probabilities, some.ood
+            advance(len(rows))
+    return Predictions(probabilities, ood, np.ones(len(patches), bool), "feature files")
 
 
 def _fill_rows(found: Predictions, model: Model, patches: PatchSet, rows: Rows, runtime: Runtime, task: str) -> None:

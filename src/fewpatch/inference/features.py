@@ -1,4 +1,4 @@
-"""An encoder's features for a PatchSet, through the embedding cache on disk."""
+"""An encoder's features for a PatchSet, through the embedding cache on disk; or those of its feature files."""
 
 import os
 from collections.abc import Iterator
@@ -18,7 +18,9 @@ from fewpatch.inference.devices import pick_device
 from fewpatch.inference.precision import fast_runtime
 from fewpatch.inference.runtime import run_encoder
 from fewpatch.model.encoder import Encoder
-from fewpatch.patches.patchset import Mask, PatchSet, Rows
+from fewpatch.model.stored_features import check_origin
+from fewpatch.patches.patchset import Mask, PatchSet, Rows, split_rows
+from fewpatch.slides.feature_files import FLOAT16_MAX, read_features
 from fewpatch.storage import cache
 from fewpatch.storage.files import digest
 from fewpatch.storage.formats import DamagedFile, FileFormat
@@ -28,7 +30,6 @@ Features = npt.NDArray[np.float16]
 SHARD_FORMAT = FileFormat("features", 1)
 CODE_VERSION = 2  # raise it with any change that gives other pixels or features for the same file and encoder
 SHARD_ROWS = 1024  # the most that a killed run loses
-FLOAT16_MAX = 65504.0
 
 
 class Extracted(NamedTuple):
@@ -56,6 +57,10 @@ def stream_features(
 
     A cache that cannot be written costs only time, so it is a warning. With `must_cache` it is a CacheError.
     """
+    check_origin(encoder, patches)
+    if patches.origin:
+        yield from _read_stored(patches)
+        return
     device = pick_device(device)
     # The device is not in the key: a GPU may embed for a laptop.
     key = digest(__version__, CODE_VERSION, encoder.key(), patches.size_px, patches.mpp)
@@ -82,6 +87,14 @@ def stream_features(
     finally:
         if unsaved:
             _write_shard(folder, keys, unsaved, must_cache)
+
+
+def _read_stored(patches: PatchSet) -> Iterator[Extracted]:
+    numbers = patches.table["feature_row"].to_numpy()
+    for file, own in patches.table.groupby("feature_file", sort=False).indices.items():
+        own = own[np.argsort(numbers[own])]
+        for part in split_rows(len(own), SHARD_ROWS):
+            yield Extracted(own[part], read_features(Path(file), numbers[own[part]]), np.ones(len(part), bool))
 
 
 def _read_shard(path: Path, keys: pd.Index, missing: Mask) -> Extracted | None:
@@ -119,6 +132,6 @@ def _write_shard(folder: Path, keys: pd.Index, parts: list[Extracted], must_cach
 def stream_tokens(encoder: Encoder, patches: PatchSet, device: torch.device) -> Iterator[Tensor | None]:
     """Each patch's tokens, (token width, side, side), or None if it cannot be read. They are too large to cache."""
     runtime = fast_runtime(encoder, device)
-    for _, outputs, valid in run_encoder(runtime, patches, torch.eye(len(encoder.token_columns))):
+    for _, outputs, valid in run_encoder(runtime, patches, torch.eye(encoder.token_width)):
         tokens = outputs[:, encoder.width :].unflatten(1, (encoder.token_side, encoder.token_side, -1))
         yield from (one.permute(2, 0, 1) if is_valid else None for one, is_valid in zip(tokens, valid, strict=True))

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from fewpatch.errors import InputError
 from fewpatch.model.model import Model
-from fewpatch.patches.loading import Data, open_data
+from fewpatch.model.stored_features import check_has_features, check_origin
+from fewpatch.patches.loading import Data, has_features, open_data
 from fewpatch.patches.options import DataOptions
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.patches.problems import Problems
@@ -15,7 +16,9 @@ def open_for_model(data: Data, options: DataOptions, model: Model) -> PatchSet:
     wanted = options.field_of_view
     if wanted.size_px not in (None, model.size_px) or wanted.mpp not in (None, model.mpp):
         raise InputError("A model brings its own backbone, patch size and resolution. Leave those options out.")
+    check_has_features(model.encoder, has_features(data, options.features))
     patches = open_data(data, options.at(model.size_px, model.mpp))
+    check_origin(model.encoder, patches)
     if model.mpp or not patches.mpp or not model.classes:
         return patches
     if (patches.table["slide_key"] != "").any():

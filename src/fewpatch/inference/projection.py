@@ -20,7 +20,7 @@ from fewpatch.settings import Settings
 Embeddings = npt.NDArray[np.float32]
 
 FITTED_ROWS = 2000  # more patches than this do not change the main directions
-CHUNK_ROWS = 4096
+CHUNK_ROWS = 1024
 
 
 class ProjectionSettings(Settings):
@@ -41,8 +41,10 @@ class Projection:
 
     def __call__(self, features: npt.NDArray[np.floating]) -> Embeddings:
         """Features (n, width) to embeddings (n, dimensions)."""
-        chunks = torch.from_numpy(features).split(CHUNK_ROWS)
-        return torch.cat([F.normalize((chunk.float() - self.centre) @ self.matrix) for chunk in chunks]).numpy()
+        embeddings = torch.empty(len(features), self.matrix.shape[1])
+        for chunk, out in zip(torch.from_numpy(features).split(CHUNK_ROWS), embeddings.split(CHUNK_ROWS), strict=True):
+            out.copy_(F.normalize((chunk.float() - self.centre) @ self.matrix))
+        return embeddings.numpy()
 
 
 def sample_rows(patches: PatchSet, count: int) -> Rows:
@@ -104,11 +106,12 @@ def collect_features(
 ) -> FeatureSet:
     """The features of the readable patches, and of one augmented copy each of as many as the budget allows.
 
-    Where the patches are few, each gets several copies.
+    Where the patches are few, each gets several copies. Feature files have none.
     """
     _, features, valid = extract_features(encoder, patches, device)
-    patches, features = patches.take(valid), features[valid]
-    if not settings.views:
+    if not valid.all():
+        patches, features = patches.take(valid), features[valid]
+    if not settings.views or patches.origin:
         return FeatureSet(patches, features, np.zeros(0, np.int64), features[:0, None], settings)
     rows = sample_rows(patches, settings.view_budget)
     count = min(settings.views, settings.view_budget // len(rows))

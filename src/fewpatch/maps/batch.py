@@ -55,15 +55,18 @@ def scan_batch(
         record.models[settings.model] = relate_path(scanner.model.path, out)
     record.write(out)
     (out / settings.digests_file).unlink(missing_ok=True)
-    ties = find_training_ties(scanner.model.leakage, [key or "" for key in keys], cohort["slide"], cohort["patient"])
+    stored = [None if isinstance(one, Exception) else one[0].stored for one in opened]
+    features = [tiles.file.key if tiles else "" for tiles in stored]
+    known = [key or "" for key in keys], cohort["slide"], cohort["patient"], features
+    ties = find_training_ties(scanner.model.leakage, *known)
     tasks, errors = [], {}
-    for one, name, row, tie in zip(opened, names, cohort.itertuples(), ties, strict=True):
+    for one, name, row, tie, file in zip(opened, names, cohort.itertuples(), ties, features, strict=True):
         if isinstance(one, Exception):
             errors[name] = one
         else:
             slide, selection = one
             identity = ScannedSlide(
-                file=slide.path.name, id=row.slide, key=slide.key, patient=row.patient, trained_on=tie
+                file=slide.path.name, id=row.slide, key=slide.key, patient=row.patient, trained_on=tie, features=file
             )
             tasks.append(ScanTask(slide, identity, out.absolute() / name, selection, scanner.model.colours))
     todo = [task for task in tasks if not _keep_finished(task, settings, scanner.model.leakage.ids_missing)]
@@ -96,7 +99,9 @@ def _open_slides(
     with progress("Opening slides", len(cohort)) as advance:
         for row in cohort.itertuples():
             try:
-                slide = open_listed_slide(row.source, row.mpp, options.fallback_mpp)
+                slide = open_listed_slide(row.source, row.mpp, options.fallback_mpp, row.features)
+                if slide.stored:
+                    slide.stored.require_resolution("to measure areas")
                 opened.append((slide, read_selection(slide, files, within, options.slides.annotation_offset)))
             except Exception as error:  # whatever one file does to a decoder, the others still run
                 opened.append(error)

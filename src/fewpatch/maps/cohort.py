@@ -14,12 +14,10 @@ from fewpatch.errors import InputError
 from fewpatch.maps import scan_files
 from fewpatch.model.leakage_record import LeakageRecord
 from fewpatch.patches.identity import fold_name, name_slides
-from fewpatch.patches.loading import Data, data_path
+from fewpatch.patches.loading import Data, data_path, list_data
 from fewpatch.patches.options import DataOptions
-from fewpatch.patches.patchset import Mask, PatchSet
+from fewpatch.patches.patchset import Mask
 from fewpatch.patches.problems import Problems
-from fewpatch.patches.sources.listing import list_files
-from fewpatch.patches.sources.pcam import find_pcam
 from fewpatch.patches.tables.patients import fill_patients
 from fewpatch.patches.tables.writing import relate_path
 from fewpatch.settings import Settings, validate_settings
@@ -56,9 +54,9 @@ def list_cohort(data: Data, options: DataOptions, problems: Problems) -> tuple[p
 
     Besides slides, those are images at least twice the field of view on a side, which their centres would misjudge.
     """
-    if isinstance(data, PatchSet) or find_pcam(data_path(data)):
+    files = list_data(data, options, problems)
+    if files is None:
         return pd.DataFrame(), False
-    files = list_files(data_path(data), problems)
     whole = (files["is_slide"] & (files["x"] < 0)).to_numpy()
     if not files["is_slide"].any():
         whole = _find_large_images(files, options)
@@ -115,7 +113,10 @@ def assign_folders(out: Path, paths: Sequence[Path], keys: Sequence[str | None],
     return names
 
 
-def find_training_ties(leakage: LeakageRecord, keys: object, ids: Sequence[str], patients: object) -> list[str]:
+def find_training_ties(
+    leakage: LeakageRecord, keys: object, ids: Sequence[str], patients: object, feature_keys: object = ""
+) -> list[str]:
     """For each slide file, "slide" or "patient" if the model learned from labels on it or on its patient, else ""."""
-    overlap = leakage.overlap(pd.DataFrame({"key": "", "slide_key": keys, "slide": ids, "patient": patients}))
+    table = pd.DataFrame({"key": "", "slide_key": keys, "slide": ids, "patient": patients})
+    overlap = leakage.overlap(table.assign(feature_key=feature_keys))
     return list(np.select([overlap["slide"], overlap["patient"]], ["slide", "patient"], "").tolist())

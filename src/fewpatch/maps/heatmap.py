@@ -21,6 +21,7 @@ class Heatmap:
 
     Tile i lies at (`rows[i]`, `columns[i]`) of `grid`, and has `probabilities[i]` in the order of `classes`.
     Tiles may overlap, so each stands only for the square of one stride at its centre.
+    The tiles of a feature file may lie off the grid. Their rows and columns are then the nearest to `given_corners`.
     """
 
     grid: Grid
@@ -29,9 +30,15 @@ class Heatmap:
     columns: Ints
     probabilities: npt.NDArray[np.floating]
     unfamiliar: npt.NDArray[np.bool_]
+    given_corners: tuple[Ints, Ints] | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def corners(self) -> tuple[Ints, Ints]:
+        """Each whole tile's top-left corner (x, y) in level-0 pixels."""
+        return self.given_corners or self.grid.positions(self.rows, self.columns)
 
     @property
     def origin(self) -> tuple[int, int]:
@@ -53,7 +60,7 @@ class Heatmap:
 
     def table(self) -> pd.DataFrame:
         """What tiles.csv holds. Each row's box is the whole tile that the model saw."""
-        x, y = self.grid.positions(self.rows, self.columns)
+        x, y = self.corners
         boxes = {"minx": x, "miny": y, "width": self.grid.extent, "height": self.grid.extent}
         return pd.DataFrame(boxes | prediction_columns(self.classes, self.probabilities, self.unfamiliar))
 

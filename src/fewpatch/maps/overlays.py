@@ -31,7 +31,7 @@ Groups = npt.NDArray[np.integer]
 def tile_features(heatmap: Heatmap, colours: Sequence[Colour], frame: tuple[int, int]) -> Iterator[str]:
     """Each tile with its likeliest class, its probabilities, and `unfamiliar`. `frame` is QuPath's origin."""
     stride = heatmap.grid.stride
-    x, y = heatmap.origin[0] + heatmap.columns * stride, heatmap.origin[1] + heatmap.rows * stride
+    x, y = np.add(heatmap.corners, (heatmap.grid.extent - stride) // 2)
     flags = {"unfamiliar": heatmap.unfamiliar}
     return qupath.format_tiles(
         x, y, stride, heatmap.probabilities, heatmap.classes, colours, measurements=flags, origin=frame

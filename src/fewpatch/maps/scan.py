@@ -17,6 +17,7 @@ from fewpatch.maps.scan_files import MeasuredRegion, Scan, ScannedSlide, ScanSet
 from fewpatch.maps.segment import Segmentation, lay_tokens, segment_slide
 from fewpatch.maps.selection import Selection
 from fewpatch.model.model import Model, load_model
+from fewpatch.model.stored_features import StoredFeatures
 from fewpatch.patches.options import SlideOptions
 from fewpatch.slides.annotations.qupath import fold_class, write_features
 from fewpatch.slides.readers.pyramid import Colour
@@ -40,7 +41,7 @@ class ScanTask:
         """The finished scan of these very pixels with these settings, if the folder holds one."""
         scan = scan_files.read_finished(self.folder)
         same = scan and (scan.slide.key, scan.grid.mpp, scan.method) == (self.slide.key, self.slide.mpp, settings)
-        if not (scan and same and scan.map):
+        if not (scan and same and scan.map and scan.slide.features == self.identity.features):
             return None
         drawn_alike = (scan.origin, scan.colours) == (self.slide.qupath_origin, self.colours)
         return scan if drawn_alike and scan.selection == self.selection.key else None
@@ -151,6 +152,8 @@ def settle_scan(
     within: str | None = None,
 ) -> ScanSettings:
     """The settings of a scan with this model and these options."""
+    if stride is not None and isinstance(model.encoder, StoredFeatures):
+        raise InputError("With --features, the tiles are the files' own. Leave out --stride.")
     if stride is not None and not 1 <= stride <= model.size_px:
         raise InputError(f"--stride is {stride}. Give 1 to {model.size_px}, the model's patch size in pixels.")
     return ScanSettings(

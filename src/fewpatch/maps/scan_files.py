@@ -72,6 +72,7 @@ class ScannedSlide(Settings):
     key: str
     patient: str
     trained_on: str
+    features: str = ""  # a digest of its feature file, if it was scanned from one
 
 
 class MeasuredRegion(Settings):

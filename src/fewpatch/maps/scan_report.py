@@ -96,12 +96,14 @@ def _describe_methods(method: ScanSettings, scans: Sequence[Scan]) -> str:
     if not scans:
         return ""
     tissue = "the whole image" if method.tissue == "everything" else "the detected tissue"
+    tissue = "the tissue" if scans[0].slide.features else tissue
     where = f" inside the regions annotated as {method.within}" if method.within else ""
     shares = "" if math.isinf(method.tile_mm2) else " Shares of rare classes were corrected (Saerens et al., 2002)."
+    tiles = "the tiles of its feature files" if scans[0].slide.features else f"tiles taken every {method.stride_px} px"
     return cite(
         describe_patch_model(scans),
-        f"With fewpatch {__version__}, {tissue} of {counted(len(scans), 'slide')}{where} was mapped in tiles taken "
-        f"every {method.stride_px} px, and each class's area was measured on the map.{shares}",
+        f"With fewpatch {__version__}, {tissue} of {counted(len(scans), 'slide')}{where} was mapped in {tiles}, "
+        f"and each class's area was measured on the map.{shares}",
     )
 
 

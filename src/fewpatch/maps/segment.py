@@ -39,7 +39,7 @@ class Segmentation:
 
 def lay_tokens(slide: Slide, model: Model) -> TokenGrid:
     """The grid of the model's map on this slide."""
-    extent = to_level0_px(slide, model.size_px, require_mpp(model))
+    extent = slide.stored.extent if slide.stored else to_level0_px(slide, model.size_px, require_mpp(model))
     side = TILE_MODEL_SIDE
     if model.token_head:
         side = model.encoder.token_side * choose_split(model.size_px * require_mpp(model) / model.encoder.token_side)
@@ -51,16 +51,16 @@ def segment_slide(
 ) -> Segmentation:
     """Map the slide's tissue or, with a mask over the grid of `lay_tokens`, only the tissue in that."""
     grid, tokens = lay_grid(slide, model.size_px, settings.mpp, settings.stride_px), lay_tokens(slide, model)
-    tissue, side = find_tissue(slide, settings.tissue), round(grid.extent / tokens.step)
-    regular, on_tissue = tissue.tiles(grid), tissue.cover(tokens)
+    tissue = find_tissue(slide, settings.tissue if slide.has_pixels else "everything")
+    side, on_tissue = round(grid.extent / tokens.step), tissue.cover(tokens)
+    x, y = slide.stored.corners.T if slide.stored else grid.positions(*np.nonzero(tissue.tiles(grid)))
     del tissue
-    x, y = grid.positions(*np.nonzero(regular))
     if wanted is not None:
         on_tissue &= wanted
         corners = zip(*_find_corners(tokens, x, y), strict=True)
         touching = [wanted[row : row + side, column : column + side].any() for row, column in corners]
         x, y = x[touching], y[touching]
-    extra_x, extra_y = _place_extra_tiles(tokens, side, on_tissue, x, y)
+    extra_x, extra_y = (x[:0], y[:0]) if slide.stored else _place_extra_tiles(tokens, side, on_tissue, x, y)
     is_extra = np.arange(len(x) + len(extra_x)) >= len(x)
     x, y = np.concatenate([x, extra_x]), np.concatenate([y, extra_y])
     if not len(x) or not on_tissue.any():
@@ -73,10 +73,13 @@ def segment_slide(
     for window in split_blocks(tokens.shape, BLOCK_TOKENS):
         if on_tissue[window].any():
             levels[:, window[0], window[1]] = joiner.join(window) * on_tissue[window]
+    if slide.stored and not levels.any():  # its tiles all lie where no tissue was found
+        raise NoTissue(slide.path)
     kept = np.lexsort((x, y))
     kept = kept[found.valid[kept] & ~is_extra[kept]]
-    rows, columns = grid.tile_indices(x[kept], y[kept])
-    tiles = Heatmap(grid, model.classes, rows, columns, found.probabilities[kept], found.unfamiliar[kept])
+    x, y = x[kept], y[kept]
+    rows, columns = grid.find_nearest(x, y)
+    tiles = Heatmap(grid, model.classes, rows, columns, found.probabilities[kept], found.unfamiliar[kept], (x, y))
     return Segmentation(TissueMap(tokens, model.classes, levels), tiles, int((~found.valid).sum()), found.runtime)
 
 

@@ -79,8 +79,8 @@ class Encoder(nn.Module):
     positions, and a transformer's class `token`.
     Outside training, features are averaged over `turns` rotations and flips: test-time augmentation.
 
-    The same maps give a vector for each of `token_side` by `token_side` tokens, whose mean is the features'
-    `token_columns`. `token_side` is 0 for a network with no such maps.
+    The same maps give a vector of `token_width` for each of `token_side` by `token_side` tokens. Both are 0 for a
+    network with no such maps. The tokens' mean is the features' `token_columns`, unless those are a class token alone.
     """
 
     mean: Tensor
@@ -106,10 +106,12 @@ class Encoder(nn.Module):
             features, maps = self._try_network()
         self.width = features.shape[1]
         self.token_columns = _find_means(features[0], maps)
+        has_tokens = bool(self.token_columns) or getattr(self.network, "num_prefix_tokens", 0) > 0
+        self.token_width = sum(one.shape[1] for one in maps if one.ndim == 4) if has_tokens else 0
         sides = {one.shape[-1] for one in maps}
         has_own_grid = len(sides) == 1 and 14 <= self.input_px / min(sides) <= 16  # as a ViT has
         self.token_side = min(sides) if has_own_grid else max(round(self.input_px / TOKEN_PX), 1)
-        self.token_side = self.token_side if self.token_columns else 0
+        self.token_side = self.token_side if self.token_width else 0
 
     @property
     def input_px(self) -> int:
@@ -231,8 +233,9 @@ def resampling_matrix(old_px: int, new_px: int) -> npt.NDArray[np.float32]:
 def new_encoder(settings: EncoderSettings, size_px: int, pretrained: bool = True, mpp: float | None = None) -> Encoder:
     """An encoder for patches of `size_px` at `mpp`, with the backbone's published weights or random ones."""
     preset = find_preset(settings.backbone)
-    backbone = plan_backbone(preset, settings.input_for(settings.backbone, size_px, mpp), settings.max_pool)
-    name = split_backbone(settings.backbone)[0] or f"local {backbone.architecture}"  # a model file holds no path
+    # A model file holds no path.
+    name = split_backbone(settings.backbone)[0] or f"local {preset.architecture.replace('/', ' ')}"
+    backbone = plan_backbone(preset, settings.input_for(name, size_px, mpp), settings.max_pool)
     info = EncoderInfo(
         name=name,
         licence=preset.licence if pretrained else "",

@@ -50,7 +50,7 @@ class LeakageRecord:
             new = [_digest_values(role, kind, set(column) - {""}) for kind, column in columns.items()]
             return np.unique(np.concatenate([digests, *new]))
 
-        content = extend(record.content, pixels=table["key"], file=table["slide_key"])
+        content = extend(record.content, pixels=table["key"], file=table.filter(["slide_key", "feature_key"]).stack())
         ids = extend(record.ids, stem=table["slide"][cut], name=table["slide"][~cut], patient=table["patient"])
         return LeakageRecord(content, ids, record.ids_missing)
 
@@ -58,22 +58,25 @@ class LeakageRecord:
         """For each row of a PatchSet's table, whether training had its `pixels`, its `slide` and its `patient`.
 
         Two slide files are compared by content, so that a renamed copy is found and a namesake is not.
-        Where either side is loose patches, only the slide's id is there to compare.
+        Where either side is loose patches, only the slide's id is there to compare. A slide is also known by its
+        feature file, since either side may have had that alone.
         """
-        digests = np.concatenate([self.content, self.ids])
+        digests = pd.Index(np.concatenate([self.content, self.ids])).unique()  # hashed once, for all the look-ups
 
         def known(kind: str, column: str) -> Mask:
             codes, values = pd.factorize(table[column])
-            found = np.isin(_digest_values(role, kind, values), digests)
+            found = digests.get_indexer(_digest_values(role, kind, values)) >= 0
             if column in ("slide", "patient"):  # a spreadsheet may have dropped the leading zeros on either side
                 numbers = list(find_lone_numbers(values))
                 for width in range(1, _MAX_DIGITS + 1):
                     padded = _digest_values(role, kind, (fold_number(number).zfill(width) for number in numbers))
-                    found[values.get_indexer(numbers)] |= np.isin(padded, digests)
+                    found[values.get_indexer(numbers)] |= digests.get_indexer(padded) >= 0
             return np.asarray(found[codes])
 
         loose = (table["slide_key"] == "").to_numpy()
         slide = known("file", "slide_key") | known("name", "slide") | (loose & known("stem", "slide"))
+        if "feature_key" in table:
+            slide = slide | known("file", "feature_key")
         return pd.DataFrame({"pixels": known("pixels", "key"), "slide": slide, "patient": known("patient", "patient")})
 
     def touches(self, table: pd.DataFrame) -> bool:

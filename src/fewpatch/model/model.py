@@ -16,7 +16,10 @@ from fewpatch.model.head import Head, HeadInfo
 from fewpatch.model.leakage_record import LeakageRecord
 from fewpatch.model.out_of_distribution import OutOfDistribution
 from fewpatch.model.slide_head import SlideHead
+from fewpatch.model.stored_features import build_encoder
 from fewpatch.model.token_head import TokenHead
+from fewpatch.model.transformers_network import TransformersNetwork
+from fewpatch.patches.sources.arrays import check_unit_range
 from fewpatch.settings import Settings, validate_settings
 from fewpatch.slides.colours import class_colours
 from fewpatch.slides.readers.pyramid import Colour
@@ -26,6 +29,7 @@ from fewpatch.storage.formats import Arrays, DamagedFile, FileFormat, digest_arr
 
 MODEL_FORMAT = FileFormat("model", 2, checksum_v1=lambda path, header, arrays: digest_arrays(arrays))
 PRIVATE_FORMAT = FileFormat("private ids", 1)
+_NETWORK = "encoder.network."
 
 
 class _ModelHeader(Settings):
@@ -86,6 +90,8 @@ class Model(nn.Module):
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():  # a compiled graph cannot branch on values
+            _check_images(images)
         logits: Tensor = self.head(self.encoder(images))
         return logits
 
@@ -125,7 +131,20 @@ class Model(nn.Module):
     def _list_arrays(self, leakage: LeakageRecord) -> Arrays:
         """The weights under the names that the file gives them."""
         tensors = {re.sub(r"^ood\.", "novelty.", name): tensor for name, tensor in self.state_dict().items()}
+        network = self.encoder.network
+        if isinstance(network, TransformersNetwork):
+            tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(_NETWORK)}
+            tensors |= {_NETWORK + name: tensor for name, tensor in network.list_published_weights().items()}
         return {**to_arrays(tensors), "seen": leakage.content}
+
+
+def _check_images(images: Tensor) -> None:
+    if not (isinstance(images, Tensor) and images.is_floating_point() and images.ndim == 4 and images.shape[1] == 3):
+        raise InputError(
+            "A Model takes a tensor of floats from 0 to 1, (batch, 3, side, side). Give others to `fewpatch.classify`."
+        )
+    if images.numel():
+        check_unit_range("The images", *map(float, images.detach().aminmax()))
 
 
 def to_arrays(tensors: Mapping[str, Tensor]) -> Arrays:
@@ -169,7 +188,7 @@ def load_model(source: PathLike | Model, *, allow_encoder: bool = False) -> Mode
     if not header.classes and not allow_encoder:
         raise InputError(f"{path}: an encoder, with no classes yet. Run `fewpatch train DATA --init {path}` first.")
     try:
-        encoder = Encoder(header.encoder)
+        encoder = build_encoder(header.encoder)
         head = Head(header.head, encoder.width, len(header.classes))
         ood = OutOfDistribution(*(torch.tensor(arrays[f"novelty.{name}"]) for name in ("scale", "anchors", "limit")))
         token_head = None

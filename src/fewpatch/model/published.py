@@ -30,6 +30,19 @@ def split_backbone(backbone: str) -> tuple[str, Path | None]:
     return "", Path(backbone).expanduser()
 
 
+def name_backbone(backbone: str) -> str:
+    """A backbone's name with no path in it, since paths may be private."""
+    return split_backbone(backbone)[0] or "a local encoder"
+
+
+def anchor_backbone(backbone: str, folder: Path) -> str:
+    """The backbone with any path in it made absolute, from that folder."""
+    name, path = split_backbone(backbone)
+    if path is None or not (folder / path).exists():
+        return backbone
+    return f"{name}={(folder / path).absolute()}".removeprefix("=")
+
+
 def is_general_purpose(name: str) -> bool:
     """Whether an encoder is one of timm's own, which learned from everyday pictures and not from tissue."""
     return name == DEFAULT_BACKBONE or timm.is_model(name) or bool(re.match(r"hf[-_]hub:timm/", name))

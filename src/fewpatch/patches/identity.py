@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
+from fewpatch.slides.feature_files import FEATURES_SUFFIX
 from fewpatch.slides.readers.formats import SCANNER_SUFFIXES
 from fewpatch.slides.readers.images import IMAGE_SUFFIXES
 from fewpatch.slides.slide import slide_name
@@ -51,7 +52,7 @@ def spell_file_name(name: str) -> list[str]:
     """The folded ways to write a file's name, the fullest first: a.ome.tif, a.ome and a."""
     spellings = [fold_name(name)]
     stem, _, extension = spellings[0].rpartition(".")
-    if stem and f".{extension}" in IMAGE_SUFFIXES | SCANNER_SUFFIXES:
+    if stem and f".{extension}" in IMAGE_SUFFIXES | SCANNER_SUFFIXES | {FEATURES_SUFFIX}:
         spellings.append(stem)
     return list(dict.fromkeys([*spellings, spellings[-1].removesuffix(".ome")]))
 

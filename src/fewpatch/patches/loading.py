@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TypeAlias, cast
 
 import numpy.typing as npt
@@ -20,29 +19,26 @@ from fewpatch.patches.patients import complete_groups, fill_slides, restore_zero
 from fewpatch.patches.problems import Problems
 from fewpatch.patches.readers import join_sets, refit
 from fewpatch.patches.sources.arrays import Images, array_patches, find_image_column, is_images, tabulate_images
-from fewpatch.patches.sources.file_finder import FileFinder
 from fewpatch.patches.sources.images import image_patches
 from fewpatch.patches.sources.listing import list_files
 from fewpatch.patches.sources.pcam import find_pcam, pcam_patches
 from fewpatch.patches.sources.slides import cut_slides
-from fewpatch.patches.tables.headings import find_columns
 from fewpatch.patches.tables.patients import fill_patients
 from fewpatch.storage.files import PathLike
 
-Data = PathLike | PatchSet
-AnyData: TypeAlias = Data | pd.DataFrame | Images
+Data: TypeAlias = PathLike | PatchSet | pd.DataFrame | Images
 _Source: TypeAlias = Path | PatchSet | pd.DataFrame
 _SAME_PATCH = ["key", "label", *BAG_COLUMNS.values()]
 
 
-def open_data(data: AnyData | Sequence[AnyData], options: DataOptions) -> PatchSet:
+def open_data(data: Data | Sequence[Data], options: DataOptions) -> PatchSet:
     """Read a folder, image, label table, PCam split, slide or images in memory, or fit a PatchSet anew.
 
     Several are read as one set, at the field of view of the first that has its own. A patch that two of them share
     counts once.
     """
     is_several = isinstance(data, Sequence) and not isinstance(data, str) and not is_images(data)
-    several = list(map(_resolve, cast(Sequence[AnyData], data) if is_several else [data]))
+    several = list(map(_resolve, cast(Sequence[Data], data) if is_several else [data]))
     if not several:
         raise InputError("No DATA was given. Name a folder, a label table or a slide.")
     problems = Problems(" + ".join(map(_name_data, several)), options.skip_bad, options.quiet)
@@ -67,12 +63,30 @@ def open_data(data: AnyData | Sequence[AnyData], options: DataOptions) -> PatchS
     return replace(patches, table=table, classes=classes, name=problems.name, problems=tuple(problems.found))
 
 
-def data_path(data: AnyData) -> Path:
+def data_path(data: Data) -> Path:
     """The path that DATA was, or will be, read from. For DATA in memory, it is a name in the working folder."""
     return Path(_name_data(_resolve(data)))
 
 
-def attach_labels(data: AnyData | Sequence[AnyData], labels: npt.ArrayLike | None) -> AnyData | Sequence[AnyData]:
+def list_data(data: Data, options: DataOptions, problems: Problems) -> pd.DataFrame | None:
+    """What `list_files` finds in DATA, or None for a PatchSet, images in memory or a PCam split."""
+    source = _resolve(data)
+    if isinstance(source, Path):
+        is_pcam = not options.features and find_pcam(source)
+        return None if is_pcam else list_files(source, problems, options.features)
+    if isinstance(source, PatchSet) or find_image_column(source) is not None:
+        return None
+    if source.empty:
+        raise InputError(f"{problems.name}: it is empty. Give a row for each image or slide.")
+    return list_files(data_path(source), problems, options.features, source)
+
+
+def has_features(data: Data | Sequence[Data], features: PathLike | None) -> bool:
+    """Whether DATA's features will come from feature files, as those of a PatchSet may already."""
+    return features is not None or (isinstance(data, PatchSet) and data.origin is not None)
+
+
+def attach_labels(data: Data | Sequence[Data], labels: npt.ArrayLike | None) -> Data | Sequence[Data]:
     """Images, or the paths of their files, as a data frame with these labels. With none, DATA stays as it is."""
     if labels is None:
         return data
@@ -105,10 +119,8 @@ def _find_leader(several: list[_Source], options: DataOptions) -> int:
     if len(several) == 1 or options.field_of_view.size_px:
         return 0
     for at, data in enumerate(several):
-        if not isinstance(data, Path) or find_pcam(data):
-            return at
-        files = list_files(data, Problems(_name_data(data), options.skip_bad, quiet=True))
-        if not files["is_slide"].all() or ("width" in files and files["width"].notna().any()):
+        files = list_data(data, options, Problems(_name_data(data), options.skip_bad, quiet=True))
+        if files is None or not files["is_slide"].all() or ("width" in files and files["width"].notna().any()):
             return at
     return 0
 
@@ -120,44 +132,36 @@ def _unify_ids(table: pd.DataFrame, problems: Problems) -> pd.DataFrame:
 def _open_one(data: _Source, options: DataOptions, problems: Problems) -> PatchSet:
     own = replace(problems, name=_name_data(data))  # it adds to the same list
     if isinstance(data, PatchSet):
+        if options.features and not data.origin:
+            raise InputError(f"{data.name}: this PatchSet has no features. Give `features` to `load` too.")
         own.found += data.problems
         patches = refit(replace(data, mpp=data.mpp or options.fallback_mpp), options.field_of_view, own)
         given = data.given_mpp
         if options.fallback_mpp and not data.mpp:
             given = dict.fromkeys(data.table["source"], options.fallback_mpp)
         return replace(patches, classes=data.classes, given_mpp=given)
-    if isinstance(data, pd.DataFrame):
-        return _read_frame(data, options, own)
-    patches = _read_files(data, options, own)
-    if options.patients:
+    files = list_data(data, options, own)
+    if files is None:
+        patches = _read_patches(data, options, own)
+    else:
+        patches = _read_files(data_path(data), _unify_ids(files, own), options, own)
+    if options.patients or (files is None and isinstance(data, pd.DataFrame)):
         return patches
-    return replace(patches, table=fill_patients(patches.table, data, None, own))
+    return replace(patches, table=fill_patients(patches.table, data_path(data), None, own))
 
 
-def _read_frame(frame: pd.DataFrame, options: DataOptions, problems: Problems) -> PatchSet:
-    """Images in memory, or a label table whose relative paths start at the working folder."""
-    if frame.empty:
-        raise InputError(f"{problems.name}: it is empty. Give a row for each image or slide.")
-    if find_image_column(frame) is not None:
-        patches = array_patches(frame, options.fallback_mpp, options.field_of_view, problems)
-        return replace(patches, table=_unify_ids(patches.table, problems))
-    frame, finder = frame.copy(), FileFinder(Path(problems.name).absolute())
-    places = find_columns(list(map(str, frame.columns)), ["path", "slide"])
-    for place in list(places.values())[:1]:
-        names = frame.iloc[:, place].map(str)
-        found = finder.find_all(names.unique())
-        frame.isetitem(place, [found[name] or name for name in names])
-    with TemporaryDirectory() as folder:
-        frame.to_csv(Path(folder, "data frame.csv"), index=False)
-        return _read_files(Path(folder, "data frame.csv"), options, problems)
+def _read_patches(data: Path | pd.DataFrame, options: DataOptions, problems: Problems) -> PatchSet:
+    """DATA that is no list of files."""
+    if options.features:
+        raise InputError(f"{problems.name}: --features is for slides, and these are patches. Leave it out.")
+    if isinstance(data, Path):
+        return refit(pcam_patches(find_pcam(data) or data, problems), options.field_of_view, problems)
+    patches = array_patches(data, options.fallback_mpp, options.field_of_view, problems)
+    return replace(patches, table=_unify_ids(patches.table, problems))
 
 
-def _read_files(data: Path, options: DataOptions, problems: Problems) -> PatchSet:
+def _read_files(data: Path, files: pd.DataFrame, options: DataOptions, problems: Problems) -> PatchSet:
     wanted = options.field_of_view
-    pcam = find_pcam(data)
-    if pcam:
-        return refit(pcam_patches(pcam, problems), wanted, problems)
-    files = _unify_ids(list_files(data, problems), problems)
     images, slides = files[~files["is_slide"]], files[files["is_slide"]]
     parts = []
     if len(images):

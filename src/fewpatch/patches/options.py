@@ -8,7 +8,7 @@ from fewpatch.patches.field_of_view import FieldOfView, check_mpp
 from fewpatch.slides.tissue import TissueRule
 from fewpatch.storage.files import PathLike
 
-Tiles = Literal["labelled", "all"]
+Tiles = Literal["labelled", "all", "tissue"]
 LabelsOf = Literal["patch", "slide", "patient"]
 
 
@@ -60,9 +60,13 @@ class DataOptions:
     skip_bad: bool = False
     quiet: bool = False
     labels_of: LabelsOf | None = None
+    features: PathLike | None = None
 
     def __post_init__(self) -> None:
         check_mpp(self.fallback_mpp)
+        wanted = self.field_of_view
+        if self.features and (wanted.size_px or wanted.mpp) and not wanted.inherited:
+            raise InputError("With --features, the tiles are the files' own. Leave out --patch-size and --at-mpp.")
         if self.labels_of not in (None, *get_args(LabelsOf)):
             raise InputError(f"--labels-of {self.labels_of!r} is unknown. Use {', '.join(get_args(LabelsOf))}.")
         if not 0 <= self.seed < 2**32:
@@ -80,7 +84,7 @@ class DataOptions:
 
     def for_pool(self) -> Self:
         """Every tissue tile, labelled or not. A bad file is counted and left out."""
-        return replace(self, tiles="all", skip_bad=True)
+        return replace(self, tiles="all" if self.tiles == "labelled" else self.tiles, skip_bad=True)
 
     def for_testing(self) -> Self:
         """Every labelled tile: a cap on each class would change the mix of classes, and so the accuracy."""

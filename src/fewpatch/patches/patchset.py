@@ -16,6 +16,7 @@ from fewpatch.patches.problems import Problem
 from fewpatch.slides.annotations.qupath import fold_class, split_class
 from fewpatch.slides.annotations.token_labels import SlideLabels
 from fewpatch.slides.colours import choose_colours
+from fewpatch.slides.feature_files import FeatureOrigin
 from fewpatch.slides.readers.pyramid import Colour, Pixels
 from fewpatch.storage.files import digest
 
@@ -58,6 +59,7 @@ class PatchSet:
     | `slide_key` | A digest of the slide file's content, for patches cut from one |
 
     Labels of whole slides or patients are in one more column, `slide_label` or `patient_label`.
+    Tiles from feature files have an `origin`, and a `feature_file`, its digest `feature_key`, and a `feature_row`.
     The table's index numbers the patches as `reader` knows them, and survives `take`.
     `given_mpp` is the µm/px of each source that had it from a table or an option, and not from itself.
     `reader` is safe to call from several threads, and can be pickled. `drawn` has the outlines and clicks that gave
@@ -80,6 +82,7 @@ class PatchSet:
     problems: tuple[Problem, ...] = ()
     drawn: tuple[SlideLabels, ...] = field(default=(), repr=False)
     given_mpp: dict[str, float] = field(default_factory=dict, repr=False)
+    origin: FeatureOrigin | None = None
 
     def __len__(self) -> int:
         return len(self.table)

@@ -71,11 +71,18 @@ def join_sets(parts: Sequence[PatchSet]) -> PatchSet:
     drawn = tuple(labels for part in parts for labels in part.drawn)
     given = {source: mpp for part in parts for source, mpp in part.given_mpp.items()}
     size_px, mpp = parts[0].size_px, parts[-1].mpp
-    return PatchSet(table, list_classes(table), size_px, mpp, _JoinedReader(parts), drawn=drawn, given_mpp=given)
+    origin, reader = parts[0].origin, _JoinedReader(parts)
+    for part in parts:
+        if part.origin != origin:
+            found, first = (one or "no feature files" for one in (part.origin, origin))
+            raise InputError(f"{part.name}: it has {found}, but {parts[0].name} has {first}. Give one kind.")
+    return PatchSet(table, list_classes(table), size_px, mpp, reader, drawn=drawn, given_mpp=given, origin=origin)
 
 
 def refit(patches: PatchSet, field_of_view: FieldOfView, problems: Problems) -> PatchSet:
     """The patches at another field of view. Patches whose `key` is "" are decoded and digested even if they fit."""
+    if patches.origin:  # stored tiles cannot be cut anew
+        return patches
     side = patches.size_px
     images = patches.table[["id"]].assign(width=side, height=side, mpp=patches.mpp or np.nan)
     cuts = plan_cuts(images, field_of_view, problems)

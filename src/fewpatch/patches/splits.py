@@ -21,9 +21,13 @@ def draw_labels(patches: PatchSet, per_class: int | None, seed: int) -> Rows:
         return rows
     if per_class < 1:
         raise InputError(f"--labels-per-class is {per_class}. Give 1 or more.")
-    table = patches.table.reset_index(drop=True).iloc[rows]
-    _require_labels(patches, table["label"], per_class, "--labels-per-class")
-    drawn = []
+    _require_labels(patches, patches.table["label"].iloc[rows], per_class, "--labels-per-class")
+    return draw_at_most(patches, per_class, seed)
+
+
+def draw_at_most(patches: PatchSet, per_class: int, seed: int) -> Rows:
+    """As `draw_labels`, but a class that has fewer gives all."""
+    table, drawn = patches.table.reset_index(drop=True).iloc[_find_labelled(patches)], []
     for label, members in table.groupby("label"):
         order = members.iloc[np.random.default_rng(int(digest(int(seed), label), 16)).permutation(len(members))]
         if (order["region"] != "").any():

@@ -8,6 +8,7 @@ from fewpatch.inference.projection import FeatureSet, ProjectionSettings, collec
 from fewpatch.model.encoder import Encoder, EncoderSettings, new_encoder
 from fewpatch.model.model import Model
 from fewpatch.model.presets import DEFAULT_BACKBONE
+from fewpatch.model.stored_features import StoredFeatures
 from fewpatch.patches.loading import Data, open_data
 from fewpatch.patches.options import DataOptions
 from fewpatch.patches.patchset import PatchSet
@@ -28,17 +29,27 @@ def open_pool(data: Data, options: DataOptions, model: Model | None, backbone: s
     """Open DATA for the model's encoder, or else for the one that `quick` would use with this backbone."""
     if model and backbone:
         raise InputError("A model brings its own backbone. Leave out --backbone.")
+    if options.features and backbone:
+        raise InputError("With --features there is no encoder to choose. Leave out --backbone.")
     patches = open_for_model(data, options.for_pool(), model) if model else open_data(data, options.for_pool())
-    return Pool(patches, choose_encoder(model, backbone, patches.size_px, patches.mpp), model)
+    require_pixels(patches)
+    return Pool(patches, choose_encoder(model, backbone, patches), model)
 
 
-def choose_encoder(model: Model | None, backbone: str | None, size_px: int, mpp: float | None = None) -> Encoder:
-    """The model's encoder, or else the backbone with its published weights."""
-    return (
-        model.encoder
-        if model
-        else new_encoder(EncoderSettings(backbone=backbone or DEFAULT_BACKBONE), size_px, mpp=mpp)
-    )
+def require_pixels(patches: PatchSet) -> None:
+    """Refuse tiles that cannot be looked at, since only their features are at hand."""
+    alone = patches.table["source"][patches.table["source"] == patches.table.get("feature_file")]
+    if len(alone):
+        raise InputError(f"{alone.iloc[0]}: its tiles cannot be shown without its slide. Give the slides as DATA.")
+
+
+def choose_encoder(model: Model | None, backbone: str | None, patches: PatchSet) -> Encoder:
+    """The model's encoder, or else the patches' feature files, or else the backbone with its published weights."""
+    if model:
+        return model.encoder
+    if patches.origin:
+        return StoredFeatures(patches.origin)
+    return new_encoder(EncoderSettings(backbone=backbone or DEFAULT_BACKBONE), patches.size_px, mpp=patches.mpp)
 
 
 def sample_pool(encoder: Encoder, patches: PatchSet, settings: ProjectionSettings, device: str) -> FeatureSet:

@@ -18,7 +18,8 @@ from fewpatch.console import log
 from fewpatch.errors import InputError
 from fewpatch.slides.readers.formats import Pyramid, find_main_file, open_pyramid
 from fewpatch.slides.readers.pyramid import MAX_MPP, MIN_MPP, Box, Facts, Pixels, UnreadableRegion, make_canvas
-from fewpatch.storage.files import PathLike, digest, repair_name
+from fewpatch.slides.stored_tiles import StoredTiles
+from fewpatch.storage.files import PathLike, digest, repair_name, sample_bytes
 from fewpatch.threads import map_in_threads
 
 ICC_POLICY = "ignored"
@@ -46,11 +47,15 @@ class Slide:
         width, height, bounds: The frame's size, and its scanned part as (x, y, width, height), in level-0 pixels.
         qupath_origin: The level-0 (x, y) that QuPath shows as (0, 0).
         key: A digest of the content, which survives a move or a rename.
+        stored: The tiles of its feature file, if it was opened with one. They are then the only tiles that it has.
     Raises:
         InputError: The file cannot be read, or its resolution is unknown.
     Example:
         >>> slide = Slide("case.svs")
     """
+
+    stored: StoredTiles | None = None
+    has_pixels = True
 
     def __init__(self, path: PathLike, mpp: float | None = None, override: bool = False) -> None:
         self.path = Path(os.path.abspath(path))  # noqa: PTH100 - a link keeps its own name and annotations
@@ -68,7 +73,7 @@ class Slide:
             facts = replace(facts, mpp_xy=None)
         self.mpp, self.states_mpp = _choose_mpp(self.path, facts, mpp)
         self.mpp_source = facts.mpp_source if self.states_mpp else "--mpp"
-        self.key = digest(facts.fingerprint, *_sample_bytes(self._file))
+        self.key = digest(facts.fingerprint, *sample_bytes(self._file))
 
     def __enter__(self) -> Self:
         return self
@@ -208,13 +213,3 @@ def _choose_mpp(path: Path, facts: Facts, given: float | None) -> tuple[float, b
         remedy = "To correct a file, give its µm/px in a label table's mpp column."
         log.warning(f"{path}: read at the {x:.4g} µm/px that it states; --mpp is for files that state none. {remedy}")
     return round(x, 6), True
-
-
-def _sample_bytes(path: Path, count: int = 64, length: int = 1 << 15) -> Iterator[bytes | int]:
-    """The file's size and evenly spaced pieces of it, which for a small file are all of it."""
-    size = path.stat().st_size
-    yield size
-    with path.open("rb") as file:
-        for offset in sorted({max(size - length, 0) * i // (count - 1) for i in range(count)}):
-            file.seek(offset)
-            yield file.read(length)

@@ -9,12 +9,14 @@ import numpy.typing as npt
 from fewpatch.console import log
 from fewpatch.errors import InputError
 from fewpatch.slides.slide import Slide
+from fewpatch.slides.stored_tiles import StoredTiles
 
 Ints = npt.NDArray[np.int64]
 
 MAX_ENLARGEMENT = 2.2  # a 20× scan may stand in for a 40× one, with a warning
 MAX_TILES = 50_000_000
 _WARN_ENLARGEMENT = 1.25
+_SAME_FIELD = 1.4  # scanners differ by less than this at one magnification, and magnifications by more
 _STRIPE_PX = 8192
 
 
@@ -47,6 +49,11 @@ class Grid:
         left, top = self.origin
         return (np.asarray(y, np.int64) - top) // self.stride, (np.asarray(x, np.int64) - left) // self.stride
 
+    def find_nearest(self, x: Ints, y: Ints) -> tuple[Ints, Ints]:
+        """The (rows, columns) of the tiles whose top-left corners are nearest to these positions."""
+        rows, columns = self.tile_indices(x + self.stride // 2, y + self.stride // 2)
+        return rows.clip(0, self.rows - 1), columns.clip(0, self.columns - 1)
+
 
 def to_level0_px(slide: Slide, length_px: int, at_mpp: float) -> int:
     """The level-0 length of `length_px` pixels at `at_mpp`.
@@ -74,7 +81,12 @@ def patch_extent(slide: Slide, size_px: int, at_mpp: float) -> int:
 
 
 def make_grid(slide: Slide, size_px: int, at_mpp: float, stride_px: int | None = None) -> Grid:
-    """The grid of patches of `size_px` at `at_mpp`, `stride_px` of their own pixels apart, from level-0 (0, 0)."""
+    """The grid of patches of `size_px` at `at_mpp`, `stride_px` of their own pixels apart, from level-0 (0, 0).
+
+    For a slide with stored tiles, it is the lattice that lies nearest to those, and may reach past the slide.
+    """
+    if slide.stored:
+        return _fit_grid(slide, slide.stored, size_px * at_mpp)
     extent = patch_extent(slide, size_px, at_mpp)
     if stride_px is not None and stride_px < 1:
         raise InputError(f"{slide.path}: the stride is {stride_px} px. Give 1 or more.")
@@ -83,6 +95,20 @@ def make_grid(slide: Slide, size_px: int, at_mpp: float, stride_px: int | None =
     if rows * columns > MAX_TILES:
         raise InputError(f"{slide.path}: {rows * columns:,} tiles are more than {MAX_TILES:,}. Use a larger stride.")
     return Grid((0, 0), stride, extent, rows, columns, slide.mpp)
+
+
+def _fit_grid(slide: Slide, tiles: StoredTiles, side_um: float) -> Grid:
+    own_um = tiles.extent * slide.mpp
+    if not 1 / _SAME_FIELD < own_um / side_um < _SAME_FIELD:
+        raise InputError(
+            f"{tiles.file.path}: its tiles are {own_um:.0f} µm wide, but those of the model or the other slides are "
+            f"{side_um:.0f}. Extract all features at one magnification, and check the slide's µm/px."
+        )
+    x, y = (tiles.corners[0] % tiles.stride).tolist()
+    columns, rows = (tiles.corners.max(0) // tiles.stride + 1).tolist()
+    if rows * columns > MAX_TILES:
+        raise InputError(f"{tiles.file.path}: its coords span over {MAX_TILES:,} tiles. Check that they are pixels.")
+    return Grid((x, y), tiles.stride, tiles.extent, rows, columns, slide.mpp)
 
 
 def reading_order(slide: Slide, x: Ints, y: Ints, downsample: float) -> Ints:

@@ -51,6 +51,16 @@ def digest_file(path: Path) -> str:
         return hashlib.file_digest(file, lambda: hashlib.sha256(length)).hexdigest()[:32]
 
 
+def sample_bytes(path: Path, count: int = 64, length: int = 1 << 15) -> Iterator[bytes | int]:
+    """The file's size and evenly spaced pieces of it, which for a small file are all of it."""
+    size = path.stat().st_size
+    yield size
+    with path.open("rb") as file:
+        for offset in sorted({max(size - length, 0) * i // (count - 1) for i in range(count)}):
+            file.seek(offset)
+            yield file.read(length)
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a hidden name beside `path` to write to; it becomes `path` only if the block succeeds."""

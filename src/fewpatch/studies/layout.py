@@ -12,6 +12,7 @@ import numpy as np
 from fewpatch import __version__
 from fewpatch.errors import InputError
 from fewpatch.model.model import load_model
+from fewpatch.model.published import find_preset, find_weights, split_backbone
 from fewpatch.patches.bags import refuse_bags
 from fewpatch.patches.field_of_view import FieldOfView
 from fewpatch.patches.loading import open_data
@@ -19,7 +20,7 @@ from fewpatch.patches.options import DataOptions, SlideOptions
 from fewpatch.patches.patchset import Mask, PatchSet, Rows
 from fewpatch.retrieval.active_learning import MAX_PICKS
 from fewpatch.settings import merge_settings
-from fewpatch.storage.files import digest
+from fewpatch.storage.files import digest, sample_bytes
 from fewpatch.studies import protocols
 from fewpatch.studies.plan import Budget, Method, Plan, Protocol
 from fewpatch.studies.protocols import Split, find_labelled
@@ -152,13 +153,13 @@ def _set_up(
         if not (recipe.loop and matched_loop):
             raise InputError(f"method {method.name!r}: `steps_as` needs two recipes that take steps. Leave it out.")
     if method.labels == "suggested":  # without a head of its own, it suggests as `suggest` does by default
-        picker = recipe if recipe.head else _resolve(method, "quick", None, {})
+        picker = recipe if recipe.head else _resolve(plan, method, "quick", None, {})
     return _Setup(method, recipe, weights_key, picker, matched_loop, steps, *_open_data(plan, recipe, open_once))
 
 
-def _resolve(method: Method, recipe: str, init: str | None, changes: Mapping[str, Any]) -> Recipe:
+def _resolve(plan: Plan, method: Method, recipe: str, init: str | None, changes: Mapping[str, Any]) -> Recipe:
     try:
-        return resolve_recipe(recipe, changes, init=init)
+        return resolve_recipe(recipe, changes, init=init, has_features=bool(plan.features))
     except InputError as error:
         raise InputError(f"method {method.name!r}: {error}") from None
 
@@ -166,7 +167,7 @@ def _resolve(method: Method, recipe: str, init: str | None, changes: Mapping[str
 def _choose_recipe(plan: Plan, method: Method, all_labels: bool) -> Recipe:
     name = method.recipe_for_all if all_labels and method.recipe_for_all else method.recipe
     changes = plan.merge_changes(method, takes_steps=load_recipe(name).loop is not None)
-    return _resolve(method, name, "random" if method.pretrain else method.init, changes)
+    return _resolve(plan, method, name, "random" if method.pretrain else method.init, changes)
 
 
 def _plan_pretraining(plan: Plan, method: Method, folder: Path, open_once: _Opener) -> Pretraining:
@@ -175,7 +176,7 @@ def _plan_pretraining(plan: Plan, method: Method, folder: Path, open_once: _Open
     changes = merge_settings(merge_settings({}, plan.pretrain_changes), settings.changes)
     if settings.objective:
         changes = merge_settings(changes, {"loop.objective": settings.objective})
-    recipe = _resolve(method, settings.recipe, None, changes)
+    recipe = _resolve(plan, method, settings.recipe, None, changes)
     if recipe.loop is None or recipe.head is not None:
         raise InputError(f'method {method.name!r}: pre-training needs a [loop] and no [head]. Use recipe = "weak".')
     options = DataOptions(
@@ -191,7 +192,7 @@ def _plan_pretraining(plan: Plan, method: Method, folder: Path, open_once: _Open
 def _open_data(plan: Plan, recipe: Recipe, open_once: _Opener) -> _Sides:
     """The training, validation and test data, cut as the recipe asks."""
     options = DataOptions(plan.mpp, FieldOfView(recipe.patch_size, recipe.mpp), plan.patients, plan.slides)
-    options = replace(options, labels_of=plan.labels_of)
+    options = replace(options, labels_of=plan.labels_of, features=plan.features)
     data = open_once(plan.data, options if plan.test else options.for_testing())  # folds of it are tested on
     refuse_bags(data.patches, "a comparison")
     remedy = "Give a folder for each class, a table with a `label` column, or annotated slides."
@@ -230,7 +231,17 @@ def _check_same_rows(first: _Setup, second: _Setup) -> None:
 
 
 def _dump_settings(recipe: Recipe) -> dict[str, Any]:
-    return recipe.model_dump(mode="json", exclude={"name", "init"})
+    """Local weights count by their content, wherever their file lies."""
+    settings, (name, path) = (
+        recipe.model_dump(mode="json", exclude={"name", "init"}),
+        split_backbone(recipe.encoder.backbone),
+    )
+    if path and recipe.init == "imagenet":
+        settings["encoder"]["backbone"] = (
+            name,
+            digest(*sample_bytes(find_weights(find_preset(recipe.encoder.backbone)))),
+        )
+    return settings
 
 
 def _digest_weights(recipe: Recipe) -> str:

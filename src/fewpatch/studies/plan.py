@@ -10,11 +10,11 @@ from fewpatch.errors import InputError
 from fewpatch.patches.options import SlideOptions
 from fewpatch.settings import Settings, merge_settings, read_toml, validate_settings
 from fewpatch.storage.files import PathLike
-from fewpatch.training.recipe import recipe_names
+from fewpatch.training.recipe import anchor_weights, recipe_names
 from fewpatch.training.weak_labels import LabelBy
 
 BUILT_IN = Path(__file__).with_name("plans")
-PATH_KEYS = ("data", "weak", "validation", "test", "patients")
+PATH_KEYS = ("data", "weak", "validation", "test", "patients", "features")
 MAX_SEEDS = 1000
 
 Budget = int | Literal["all"]
@@ -73,6 +73,7 @@ class Plan(Settings):
     validation: str | None = None
     test: str | None = None
     patients: str | None = None
+    features: str | None = None
     labels_of: Literal["patch"] | None = None
     mpp: PositiveFloat | None = None
     weak_mpp: PositiveFloat | None = None
@@ -181,7 +182,7 @@ def load_plan(source: PathLike, changes: Mapping[str, Any] | None = None) -> Pla
 def _anchor_paths(table: Mapping[str, Any], folder: Path, path_keys: tuple[str, ...] = PATH_KEYS) -> dict[str, Any]:
     """The table, and those within it, with each path made absolute. Workers may start in another folder."""
     built_in = {"recipe": recipe_names(), "recipe_for_all": recipe_names(), "init": ["random", "imagenet"]}
-    anchored = dict(table)
+    anchored = anchor_weights(table, folder)
     for key, value in table.items():
         is_path = key in path_keys or (key in built_in and value not in built_in[key])
         if isinstance(value, Mapping):

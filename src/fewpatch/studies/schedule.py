@@ -83,7 +83,7 @@ def _plan_cache_fills(runs: list[Run]) -> list[CacheFill]:
     wanted: dict[tuple[object, SharedData], tuple[Recipe, Rows]] = {}
     for run in runs:
         for recipe, subset in _list_embedded(run):
-            if recipe.init != "random" and recipe.normalise_by == "backbone":
+            if recipe.init != "random" and recipe.normalise_by == "backbone" and not subset.data.options.features:
                 which = (recipe.init, recipe.encoder), subset.data
                 wanted[which] = recipe, np.union1d(wanted[which][1], subset.rows) if which in wanted else subset.rows
     return [

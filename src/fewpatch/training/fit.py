@@ -11,7 +11,7 @@ import torch
 from scipy.special import softmax
 
 from fewpatch import __version__
-from fewpatch.console import listed
+from fewpatch.console import listed, log
 from fewpatch.errors import InputError
 from fewpatch.evaluation.estimate import Estimate, estimate_accuracy, find_label_errors, inner_folds
 from fewpatch.inference.devices import pick_device
@@ -21,9 +21,11 @@ from fewpatch.model.head import Head, HeadInfo
 from fewpatch.model.leakage_record import IDS_UNCHECKED, LeakageRecord
 from fewpatch.model.model import Model
 from fewpatch.model.out_of_distribution import OutOfDistribution, fit_out_of_distribution
+from fewpatch.model.published import name_backbone
 from fewpatch.patches.bags import BAG_COLUMNS
 from fewpatch.patches.patchset import PatchSet, list_classes
 from fewpatch.patches.sources.listing import SPLIT_NAMES
+from fewpatch.patches.splits import draw_at_most, draw_labels
 from fewpatch.training.finetune.loop import TrainingLog, optimise
 from fewpatch.training.finetune.step import Network
 from fewpatch.training.probe.classifier import Logits, fit_temperature, match_temperature
@@ -34,6 +36,7 @@ from fewpatch.training.slide_labels import choose_tiles, fit_bag_probe, list_nor
 from fewpatch.training.start import prepare_start
 
 SAMPLE_PATCHES = 512
+MAX_STORED_LABELS = 10_000  # with no encoder to wait for, the head is all the wait
 VALIDATION_FOLDS = 10  # one of which is set aside when a recipe picks its best epoch and has no validation data
 
 
@@ -112,6 +115,20 @@ def fit(
     return Fitted(model, estimate, training_log, label_errors)
 
 
+def choose_labels(patches: PatchSet, per_class: int | None, seed: int) -> PatchSet:
+    """The patches to train on: `per_class` of each class. Without that, all, up to a limit for feature files."""
+    if not patches.classes:
+        return patches
+    if per_class is not None:
+        return patches.take(draw_labels(patches, per_class, seed))
+    count = len(patches.labelled())
+    if not patches.origin or count <= MAX_STORED_LABELS:
+        return patches
+    rows = draw_at_most(patches, math.ceil(MAX_STORED_LABELS / len(patches.classes)), seed)
+    log.info(f"Taking {len(rows):,} of {count:,} labelled tiles, from all slides. For more, give --labels-per-class.")
+    return patches.take(rows)
+
+
 def fit_slide_labels(
     patches: PatchSet, recipe: Recipe, *, normal: str | None = None, seed: int = 0, device: str | torch.device = "auto"
 ) -> Fitted:
@@ -170,7 +187,11 @@ def fit_encoder(
 
 def record_provenance(recipe: Recipe, init: str, seed: int, training_log: TrainingLog | None = None) -> dict[str, Any]:
     """How a model was made. `init` is the kind of start, which stands in for its path."""
-    settings = recipe.model_dump(mode="json", exclude={"name"}) | {"init": init}
+    settings = recipe.model_dump(mode="json", exclude={"name"})
+    settings["init"] = init
+    settings["encoder"]["backbone"] = name_backbone(recipe.encoder.backbone)
+    if init == "features":
+        del settings["encoder"]
     named = {"recipe_name": recipe.name} if recipe.name in recipe_names() else {}  # a file's name may be private
     made = {"fewpatch": __version__, "recipe": settings, **named, "seed": seed}
     return made | (asdict(training_log) if training_log else {})

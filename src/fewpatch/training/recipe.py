@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from fewpatch.errors import InputError
 from fewpatch.inference.projection import ProjectionSettings
 from fewpatch.model.encoder import EncoderSettings
+from fewpatch.model.published import anchor_backbone
 from fewpatch.settings import Settings, merge_settings, read_toml, validate_settings
 from fewpatch.storage.files import PathLike
 
@@ -123,6 +124,17 @@ def load_recipe(source: PathLike | Recipe, changes: Mapping[str, Any] | None = N
     return recipe
 
 
+def anchor_weights(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Keys of a recipe, with any path in its backbone starting at that folder."""
+    anchored = dict(table)
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            anchored[key] = anchor_weights(value, folder)
+        elif key.rpartition(".")[2] == "backbone" and isinstance(value, str):
+            anchored[key] = anchor_backbone(value, folder)
+    return anchored
+
+
 def _read_with_base(name: str, folder: Path, within: tuple[Path, ...]) -> dict[str, Any]:
     """The keys of a recipe over those of its `base`. Paths in a file start at that file."""
     path = BUILT_IN / f"{name}.toml" if name in recipe_names() else (folder / name).resolve()
@@ -133,5 +145,6 @@ def _read_with_base(name: str, folder: Path, within: tuple[Path, ...]) -> dict[s
     values = {"name": path.stem, **read_toml(path)}
     if values.get("init", "random") not in ("random", "imagenet"):
         values["init"] = str(path.parent / str(values["init"]))
+    values = anchor_weights(values, path.parent)
     base = values.pop("base", None)
     return values if base is None else merge_settings(_read_with_base(str(base), path.parent, (*within, path)), values)

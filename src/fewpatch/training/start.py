@@ -8,11 +8,12 @@ import numpy as np
 import torch
 
 from fewpatch.errors import InputError
-from fewpatch.model.encoder import Encoder, adapt_encoder, new_encoder
+from fewpatch.model.encoder import Encoder, EncoderSettings, adapt_encoder, new_encoder
 from fewpatch.model.head import Head, HeadInfo
 from fewpatch.model.leakage_record import LeakageRecord
 from fewpatch.model.model import load_model
 from fewpatch.model.published import find_preset, find_weights
+from fewpatch.model.stored_features import StoredFeatures, check_has_features
 from fewpatch.patches.field_of_view import FieldOfView
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.storage.files import PathLike
@@ -23,7 +24,7 @@ MEASURED_PIXELS = 20_000_000
 
 @dataclass(frozen=True, eq=False)
 class Start:
-    """`kind` is random, imagenet or encoder. `loop` is the recipe's, with the objective "as-pretrained" settled."""
+    """`kind` is random, imagenet, encoder or features. `loop` is the recipe's, with "as-pretrained" settled."""
 
     encoder: Encoder
     kind: str
@@ -45,6 +46,7 @@ def resolve_recipe(
     backbone: str | None = None,
     field_of_view: FieldOfView = FieldOfView(),
     steps: int | None = None,
+    has_features: bool = False,
 ) -> Recipe:
     """The recipe with a command's options in it. Its starting weights are looked for now, before any data is read."""
     options = {
@@ -56,7 +58,9 @@ def resolve_recipe(
     }
     given = {key: value for key, value in options.items() if value is not None}
     chosen = load_recipe(recipe, {**(changes or {}), **given})
-    if chosen.init_file:
+    if has_features:
+        _refuse_network(chosen)
+    elif chosen.init_file:
         own = load_model(chosen.init_file, allow_encoder=True).encoder.info.name
         if backbone and backbone.partition(".")[0] != own.partition(".")[0]:
             raise InputError(f"{chosen.init_file}: this encoder is a {own}, not a {backbone}. Leave out --backbone.")
@@ -67,11 +71,24 @@ def resolve_recipe(
     return chosen
 
 
+def _refuse_network(recipe: Recipe) -> None:
+    is_plain = (recipe.init, recipe.encoder, recipe.normalise_by) == ("imagenet", EncoderSettings(), "backbone")
+    if recipe.loop or not is_plain:
+        raise InputError(
+            f"recipe {recipe.name}: with --features there is no encoder to choose or to fine-tune. "
+            "Use --recipe quick, with no --backbone or --init."
+        )
+
+
 def prepare_start(recipe: Recipe, patches: PatchSet, size_px: int, seed: int) -> Start:
     """The encoder for crops of `size_px` from `patches`. It also seeds all random weights drawn after it."""
+    if patches.origin:
+        _refuse_network(recipe)
+        return Start(StoredFeatures(patches.origin), "features", LeakageRecord(), None)
     source = load_model(recipe.init_file, allow_encoder=True) if recipe.init_file else None
     torch.manual_seed(seed)
     if source:
+        check_has_features(source.encoder, False)
         encoder = adapt_encoder(source.encoder, recipe.encoder, size_px, patches.mpp)
     else:
         encoder = new_encoder(recipe.encoder, size_px, pretrained=recipe.init == "imagenet", mpp=patches.mpp)

@@ -54,7 +54,7 @@ def save_model(session: Session) -> Path:
     provenance = record_provenance(recipe, session.start.kind, seed=0) | record_labels(patches, estimate)
     if session.model:  # it brings its own
         for key in "encoder", "normalise_by", "patch_size", "mpp":
-            del provenance["recipe"][key]
+            provenance["recipe"].pop(key, None)
     colours = {name: session.colours[name] for name in patches.classes}
     model = Model(embedder.encoder, head, None, colours, (patches.size_px, patches.mpp), ood, leakage, provenance)
     with _writing, replacing(session.project, [private_file(Path(MODEL)).name, MODEL]) as staging:

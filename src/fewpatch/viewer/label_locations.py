@@ -10,6 +10,7 @@ from fewpatch.patches.patchset import PatchSet, Rows
 from fewpatch.patches.readers import join_sets
 from fewpatch.patches.sources.slides import patches_at, reopen_slide
 from fewpatch.slides.slide import Slide
+from fewpatch.slides.stored_tiles import NO_TILE
 from fewpatch.viewer.label_store import Place
 
 _SQUARE = ["slide_key", "x", "y"]
@@ -104,10 +105,24 @@ def _recut(pool: PatchSet, slides: list[Slide], places: Collection[Place]) -> pd
     sides = pool.table.drop_duplicates("slide_key").set_index("slide_key")["extent"]
     table = table[table["slide_key"].isin([slide.key for slide in slides])]
     table = table.assign(side=table["slide_key"].map(sides).astype(np.int64))
+    if pool.origin:
+        return _move_to_stored_tiles(table, slides)
     for axis, length in ("x", "width"), ("y", "height"):
         room = table["slide_key"].map({slide.key: getattr(slide, length) for slide in slides}) - table["side"]
         table[axis] = (table[axis] + (table["extent"] - table["side"]) / 2).round().clip(0, room).astype(np.int64)
     return table
+
+
+def _move_to_stored_tiles(table: pd.DataFrame, slides: list[Slide]) -> pd.DataFrame:
+    """Each place as the tile that holds its centre. One that no tile holds is left out."""
+    moved = [table[:0]]
+    for slide in slides:
+        own = table[table["slide_key"] == slide.key]
+        if slide.stored and len(own):
+            rows = slide.stored.locate(own[["x", "y"]].add(own["extent"] / 2, axis=0))
+            x, y = slide.stored.corners[rows].T
+            moved.append(own.assign(x=x, y=y)[rows != NO_TILE])
+    return pd.concat(moved)
 
 
 def _find(table: pd.DataFrame, wanted: pd.DataFrame, columns: list[str]) -> Rows:

@@ -39,7 +39,7 @@ def cut(*paths, tiles="labelled", skip_bad=False, **options):
     rows = pd.DataFrame({"id": [path.name for path in paths], "source": list(map(str, paths)), **BLANK_ROW})
     problems = Problems("slides", skip_bad)
     chosen = DataOptions(None, FieldOfView(64, 0.5), slides=SlideOptions(**options), tiles=tiles)
-    [patches] = cut_slides(paths[0], rows, chosen, problems)
+    [patches] = cut_slides(paths[0], rows.assign(features=""), chosen, problems)
     return replace(patches, table=fill_slides(patches.table), problems=tuple(problems.found))
 
 

@@ -130,3 +130,12 @@ def test_the_likelier_half_of_each_bag_is_kept():
         rows = range(bag * size, (bag + 1) * size)
         best = sorted(rows, key=lambda row: np.exp(logits[row, target]) / np.exp(logits[row]).sum())[size // 2 :]
         assert np.flatnonzero(kept[:, target]).tolist() == sorted(best)
+
+
+@pytest.mark.parametrize("kind", ["outlines", "patch boxes"])
+def test_an_encoder_that_gives_a_class_token_alone_maps_by_tokens_too(slide, unseen, kind):
+    corners = {"tumour": [(90, 120), (140, 120), (120, 170)], "stroma": [(260, 40), (340, 120), (280, 210)]}
+    boxes = [(name, shapely.box(x, y, x + SIDE, y + SIDE)) for name in corners for x, y in corners[name]]
+    shapes = boxes if kind == "patch boxes" else [("tumour", TAUGHT), ("stroma", TISSUE - TAUGHT)]
+    model = made.train_model(made.annotate(slide, *shapes), {"backbone": "test_vit", "pools": ()}).model
+    assert not model.encoder.token_columns and score(model, unseen) > 0.7

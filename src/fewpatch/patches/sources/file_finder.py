@@ -8,6 +8,7 @@ from pathlib import Path, PureWindowsPath
 from fewpatch.console import listed
 from fewpatch.errors import InputError
 from fewpatch.patches.identity import drop_series, find_lone_numbers, fold_name, fold_number, spell_file_name
+from fewpatch.slides.feature_files import FEATURES_SUFFIX
 from fewpatch.slides.readers.formats import FOREIGN_FORMATS, SCANNER_SUFFIXES, is_slide
 from fewpatch.slides.readers.images import IMAGE_SUFFIXES
 
@@ -95,7 +96,7 @@ class FileFinder:
         """A folder's entries by name, and its images and slides by stem too."""
         entries = {"..": [str(Path(folder).parent)]}
         try:
-            paths = sorted(Path(folder).iterdir())
+            paths = sorted(path for path in Path(folder).iterdir() if path.suffix != FEATURES_SUFFIX)
         except OSError:
             return entries
         for path in paths:

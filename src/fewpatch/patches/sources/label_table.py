@@ -9,6 +9,7 @@ import pandas as pd
 from fewpatch.console import counted, listed
 from fewpatch.errors import InputError
 from fewpatch.patches.problems import Problems
+from fewpatch.patches.sources.feature_folder import FeatureFolder
 from fewpatch.patches.sources.file_finder import FileFinder, absolute_path
 from fewpatch.patches.sources.file_kinds import could_be_patch, find_slides_among
 from fewpatch.patches.tables.headings import fold_heading, mentions_patients
@@ -17,6 +18,7 @@ from fewpatch.patches.tables.positions import POSITION_REMEDY, find_placed, find
 from fewpatch.patches.tables.qupath import SHAPE_HEADINGS, drop_unlabelled_objects
 from fewpatch.patches.tables.reading import Cells, read_cells, read_table
 from fewpatch.patches.tables.values import is_missing, read_names
+from fewpatch.slides.feature_files import FEATURES_SUFFIX
 from fewpatch.slides.readers.formats import is_slide
 from fewpatch.slides.readers.pyramid import MAX_MPP, MIN_MPP
 
@@ -24,12 +26,15 @@ _COLUMNS = ("path", "label", "slide", "patient", "mpp", "at_mpp")
 _PROBED_ROWS = 50
 
 
-def list_label_table(table_path: Path, problems: Problems) -> pd.DataFrame:
+def list_label_table(
+    table_path: Path, problems: Problems, features: FeatureFolder | None, frame: pd.DataFrame | None
+) -> pd.DataFrame:
     """A row for each line whose file is found, indexed from 0.
 
-    Rows with a position also have `width`, `height` and `frame`, as `read_positions` gives them.
+    Rows with a position also have `width`, `height` and `frame`, as `read_positions` gives them. A slide that is not
+    found may have a file among the `features`, which then stands for it. A data `frame` is read in place of the file.
     """
-    cells = read_cells(table_path, [], _COLUMNS, _choose_headings)
+    cells = read_cells(table_path, [], _COLUMNS, _choose_headings, frame)
     of_patients = cells.headings.keys() == {"patient", "label"} and cells.chosen.columns.empty
     if of_patients:
         cells = _list_patients_slides(table_path, cells, problems)
@@ -42,7 +47,7 @@ def list_label_table(table_path: Path, problems: Problems) -> pd.DataFrame:
     if _slides_name_files(cells, finder):
         table = table.assign(path=cells.named["slide"], slide="")
         unread = [cells.headings["path"], *unread] if "path" in cells.headings else unread
-    table = _find_files(table, finder, problems)
+    table = _find_files(table, finder, features, problems)
     table = table.assign(mpp=_spread_mpp(table_path, table), is_slide=_find_slides(table, cells.chosen))
     on_slides = table.index[table["is_slide"]]
     table = table.join(read_positions(table_path, cells.chosen.loc[on_slides]))
@@ -56,7 +61,7 @@ def list_label_table(table_path: Path, problems: Problems) -> pd.DataFrame:
 
 def _list_patients_slides(table_path: Path, cells: Cells, problems: Problems) -> Cells:
     """A table of patients' labels as one of their slides, which the patients table beside it names."""
-    paths = [path for path in list_patient_tables(table_path.parent) if not path.samefile(table_path)]
+    paths = [path for path in list_patient_tables(table_path.parent) if path.resolve() != table_path.resolve()]
     if not paths:
         raise InputError(
             f"{table_path}: no column names the files. Add one headed path, or put a patients.csv of slide and "
@@ -118,10 +123,15 @@ def _slides_name_files(cells: Cells, finder: FileFinder) -> bool:
     return any(is_slide(Path(file)) for file in by_slide) and all(is_slide(Path(file)) for file in by_id)
 
 
-def _find_files(table: pd.DataFrame, finder: FileFinder, problems: Problems) -> pd.DataFrame:
+def _find_files(
+    table: pd.DataFrame, finder: FileFinder, features: FeatureFolder | None, problems: Problems
+) -> pd.DataFrame:
     """The rows whose files exist, with `id` and `source` in place of `path`."""
     names = table["path"].map({name: name.replace("\\", "/") for name in table["path"].unique()})
-    table = table.drop(columns="path").assign(id=names, source=names.map(finder.find_all(names.unique())))
+    sources = finder.find_all(names.unique())
+    if features:
+        sources = {name: source or features.find(name) for name, source in sources.items()}
+    table = table.drop(columns="path").assign(id=names, source=names.map(sources))
     if finder.moved:
         problems.warn(
             f"{counted(len(finder.moved), 'absolute path')} led nowhere, so files of the same name below the table "
@@ -129,10 +139,11 @@ def _find_files(table: pd.DataFrame, finder: FileFinder, problems: Problems) -> 
         )
     found = table["source"] != ""
     lost = [f"{name or 'an empty path'} (line {line})" for line, name in names[~found].items()]
+    nor_features = f", and {features.path} has no file of that name" if features else ""
     problems.reject(
         [f"{name}: no such file." for name in lost],
         f"no file was found for {counted(len(lost), 'row')}: {listed(lost, 3)}. "
-        f"Relative paths start at {finder.home}. Correct or remove those rows.",
+        f"Relative paths start at {finder.home}{nor_features}. Correct or remove those rows.",
     )
     return table[found]
 
@@ -149,7 +160,7 @@ def _spread_mpp(table_path: Path, table: pd.DataFrame) -> pd.Series:
 def _find_slides(table: pd.DataFrame, positions: pd.DataFrame) -> pd.Series:
     """Which rows name slides. Large images among patches are patches, unless a row points into one."""
     sources = table["source"].unique().tolist()
-    slides = find_slides_among(sources)
+    slides = find_slides_among(sources) | {source for source in sources if source.endswith(FEATURES_SUFFIX)}
     if 0 < len(slides) < len(sources):
         pointed_into = set(table["source"][find_placed(positions.loc[table.index])])
         slides = {source for source in slides if source in pointed_into or not could_be_patch(source)}

@@ -25,7 +25,11 @@ def place_rows(slide: Slide, rows: pd.DataFrame) -> pd.DataFrame:
     A box that is not square gives the largest square at its centre. `extent` is NaN where a row gives no size, and
     `x` and `y` of a row that `is_point` are its centre.
     """
+    if slide.stored:
+        slide.stored.require_positions()
     frame: Frame = rows["frame"].iloc[0]
+    if slide.stored and (frame.position_um or frame.size_um):
+        slide.stored.require_resolution("to place positions in µm")
     scale, size_scale = (unit_um / slide.mpp if unit_um else 1 for unit_um in (frame.position_um, frame.size_um))
     if frame.doubt and frame.doubt.as_thousands * scale <= max(slide.width, slide.height):
         raise frame.doubt.refuse(frame.path)
@@ -60,6 +64,10 @@ def choose_field_of_view(listed: Sequence[Listed], wanted: FieldOfView, outlined
 
     Coarse slides that are `outlined` get half the default size, on which outlines are learnt better.
     """
+    stored = [(slide.stored, slide.mpp) for slide, _ in listed if slide.stored]
+    if stored and not wanted.size_px:
+        size_px = stored[0][0].file.size_px or stored[0][0].extent
+        return size_px, float(f"{np.median([tiles.extent * mpp for tiles, mpp in stored]) / size_px:.4g}")
     at_mpp = wanted.mpp or _choose_mpp(listed)
     if wanted.size_px:
         return wanted.size_px, at_mpp

@@ -11,13 +11,15 @@ from fewpatch.errors import InputError
 from fewpatch.patches.problems import Problems
 from fewpatch.patches.sources.annotation_files import match_annotations
 from fewpatch.patches.sources.companions import find_companions
+from fewpatch.patches.sources.feature_folder import FeatureFolder
 from fewpatch.patches.sources.file_finder import DATA_SUFFIXES, absolute_path
 from fewpatch.patches.sources.file_kinds import BLANK_ROW, could_be_patch, find_slides_among
 from fewpatch.patches.sources.label_table import list_label_table
 from fewpatch.patches.tables.reading import TABLE_SUFFIXES, UNREAD_TABLE_SUFFIXES
+from fewpatch.slides.feature_files import FEATURES_SUFFIX
 from fewpatch.slides.readers.formats import FOREIGN_FORMATS, explain_foreign, is_slide, merge_dicom_series
 from fewpatch.slides.readers.images import TIFF_SUFFIXES, read_header
-from fewpatch.storage.files import repair_name
+from fewpatch.storage.files import PathLike, repair_name
 from fewpatch.storage.outputs import OWNERS_RECORD, read_owners
 
 _MIN_CORE_SIDE_PX = 1024
@@ -25,18 +27,51 @@ SPLIT_NAMES = frozenset({"train", "training", "val", "valid", "validation", "tes
 _LITTER = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"})
 
 
-def list_files(data: Path, problems: Problems) -> pd.DataFrame:
-    """One row for each file of a folder or row of a label table.
+def list_files(
+    data: Path, problems: Problems, features: PathLike | None = None, frame: pd.DataFrame | None = None
+) -> pd.DataFrame:
+    """One row for each file of a folder or row of a label table, or of a data `frame` that stands for one.
 
     The columns are `id`, `source`, `label`, `slide`, `patient`, `x` and `y` (-1 unless given; `place_rows` puts them
-    in level-0 pixels), `is_point` (a centre with no size), `mpp` (NaN unless given) and `is_slide`.
+    in level-0 pixels), `is_point` (a centre with no size), `mpp` (NaN unless given), `is_slide`, and `features`:
+    the slide's file in the folder `features`, or "". That is the `source` too if the slide itself is not at hand.
     """
+    folder = FeatureFolder(features) if features else None
+    if frame is not None or (data.is_file() and data.suffix.lower() in TABLE_SUFFIXES | UNREAD_TABLE_SUFFIXES):
+        files = list_label_table(data, problems, folder, frame)
+    elif folder and _means_features(data, folder):
+        files = _list_whole(_choose_features(data, folder))
+    else:
+        files = _list_path(data, problems)
+    return folder.attach(files, problems) if folder else files.assign(features="")
+
+
+def _means_features(data: Path, folder: FeatureFolder) -> bool:
+    """Whether DATA has no slides: it is a feature file, or a folder of those or of annotations."""
+    if not data.is_dir():
+        return data.is_file() and data.suffix == FEATURES_SUFFIX
+    sources = [source for _, source in _walk(absolute_path(data))]
+    return not sources or (data.samefile(folder.path) and not find_slides_among(sources))  # STAMP adds previews
+
+
+def _choose_features(data: Path, folder: FeatureFolder) -> list[Path]:
+    """The feature files in DATA, or else those that its annotations are for."""
+    data = Path(absolute_path(data))
+    if data.is_file():
+        return [data]
+    inside = [path for path in folder.files if path.parent.resolve().is_relative_to(data.resolve())]
+    annotations = match_annotations(data, folder.files)
+    chosen = inside or sorted({*annotations.matched, *annotations.ambiguous})
+    if not chosen:
+        raise InputError(f"{data}: it holds no slides, and no annotations of those in {folder.path}. Check the path.")
+    return chosen
+
+
+def _list_path(data: Path, problems: Problems) -> pd.DataFrame:
     if data.is_dir() and data.suffix.lower() not in FOREIGN_FORMATS:
         return _list_folder(data, problems)
     if not data.exists():
         raise InputError(f"{data}: no such file or folder. Check the path.")
-    if data.suffix.lower() in TABLE_SUFFIXES | UNREAD_TABLE_SUFFIXES:
-        return list_label_table(data, problems)
     if data.suffix.lower() not in DATA_SUFFIXES and not is_slide(data):
         raise InputError(
             f"{data}: this is not an image, a slide, a label table or a PCam file. "
@@ -88,7 +123,10 @@ def _list_folder(folder: Path, problems: Problems) -> pd.DataFrame:
         )
         table = table[~table["id"].isin(companions)].reset_index(drop=True)
     if table.empty:
-        raise InputError(f"{folder}: no images or slides in this folder or below it. Check the path.")
+        remedy = (
+            "If these are features, give --features" if any(folder.glob(f"*{FEATURES_SUFFIX}")) else "Check the path"
+        )
+        raise InputError(f"{folder}: no images or slides in this folder or below it. {remedy}.")
     slides = _choose_slides(table) or _find_annotated_pictures(folder, table)
     if slides:
         others = table["id"][~table["source"].isin(slides)]

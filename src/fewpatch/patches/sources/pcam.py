@@ -72,7 +72,7 @@ def _open_array(path: Path, name: str) -> Iterator[Any]:
         with h5py.File(path, "r") as file:
             dataset = file.get(name)
             if not isinstance(dataset, h5py.Dataset):
-                raise InputError(f"{path}: it holds no array named {name}. DATA should be PCam's _x.h5 file.")
+                raise InputError(f"{path}: it holds no array named {name}. Give PCam's _x.h5 file, or --features.")
             yield dataset
     except OSError as error:
         raise InputError(f"{path}: cannot read this HDF5 file ({error}). Download it again.") from None

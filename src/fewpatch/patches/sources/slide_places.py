@@ -30,7 +30,7 @@ def find_places(
     annotations = _open_annotations(slide, file, options, problems)
     places = _list_places([], [])
     if annotations is not None:
-        places, notes = label_tiles(annotations, grid, slide.width, slide.height)
+        places, notes = label_tiles(annotations, grid, slide.width, slide.height, slide.stored)
         for note in (*annotations.notes(), *notes):
             problems.add(f"{annotations.path}: {note}")
     if unannotated or not labelled_only:
@@ -74,6 +74,8 @@ def _open_annotations(slide: Slide, file: Path | None, options: DataOptions, pro
                 "--unannotated CLASS if all its tissue is of one class."
             )
         return None
+    if slide.stored:
+        slide.stored.require_positions()
     annotations = read_annotations(file, slide, options.slides.annotation_offset)
     if unannotated:
         check_outlined(annotations, unannotated.strip())
@@ -82,6 +84,8 @@ def _open_annotations(slide: Slide, file: Path | None, options: DataOptions, pro
 
 def find_tissue_places(slide: Slide, grid: Grid, rule: TissueRule, required: bool = True) -> pd.DataFrame:
     """The tiles that hold tissue, unlabelled. If they are `required`, a slide that has none is refused."""
+    if slide.stored:
+        return _list_places(*slide.stored.corners.T)
     places = _list_places(*grid.positions(*np.nonzero(find_tissue(slide, rule).tiles(grid))))
     if required and places.empty:
         raise NoTissue(slide.path)
@@ -89,9 +93,16 @@ def find_tissue_places(slide: Slide, grid: Grid, rule: TissueRule, required: boo
 
 
 def centre_places(slide: Slide, rows: pd.DataFrame, extent: int) -> pd.DataFrame:
-    """Squares of side `extent` with the same centres as those of `place_rows`. A row with no `extent` has this one."""
+    """Squares of side `extent` with the same centres as those of `place_rows`. A row with no `extent` has this one.
+
+    On a slide with stored tiles, they are the tiles that hold those centres.
+    """
     places = rows.filter(["label", "slide", "patient", "region"])
     given = rows["extent"].where(rows["extent"] > 0, extent).mask(rows.get("is_point", pd.Series(False, rows.index)), 0)
+    if slide.stored:
+        centres = rows[["x", "y"]].add(given / 2, axis=0).to_numpy()
+        places[["x", "y"]] = slide.stored.corners[slide.stored.require_tiles(centres)]
+        return places
     for axis, side in ("x", slide.width), ("y", slide.height):
         centre = rows[axis] + given / 2
         beyond = ~centre.between(0, side)

@@ -17,7 +17,7 @@ from fewpatch.patches.options import DataOptions
 from fewpatch.patches.patchset import COLUMNS, PatchSet, Rows, list_classes, split_rows
 from fewpatch.patches.problems import Problems
 from fewpatch.patches.sources.annotation_files import AnnotationFiles, match_annotations
-from fewpatch.patches.sources.listed_places import choose_field_of_view, place_rows
+from fewpatch.patches.sources.listed_places import Listed, choose_field_of_view, place_rows
 from fewpatch.patches.sources.slide_places import (
     UNANNOTATED,
     centre_places,
@@ -28,6 +28,7 @@ from fewpatch.patches.sources.slide_places import (
 )
 from fewpatch.patches.sources.slide_reader import SlideReader
 from fewpatch.slides.annotations.token_labels import SlideLabels
+from fewpatch.slides.feature_slides import open_with_features
 from fewpatch.slides.slide import Slide
 from fewpatch.slides.tiling import Grid, Ints, make_grid, reading_order, to_level0_px
 from fewpatch.storage.files import repair_name
@@ -45,11 +46,12 @@ def cut_slides(data: Path, rows: pd.DataFrame, options: DataOptions, problems: P
     A row with a position gives that patch, and these keep their order. A row with none gives the slide's tiles.
     """
     annotation_files = _find_annotation_files(data, rows, options, problems)
-    listed, opened = [], []
+    listed, opened = list[Listed](), []
     # All are opened first, so that a bad one is named before the long work.
     for (source, mpp, is_whole), own_rows in rows.groupby(["source", "mpp", rows["x"] < 0], sort=False, dropna=False):
         with problems.one_input():
-            slide = open_listed_slide(source, mpp, options.fallback_mpp)
+            slide = open_listed_slide(source, mpp, options.fallback_mpp, own_rows["features"].iat[0])
+            _check_same_origin(slide, listed[0][0] if listed else slide)
             listed.append((slide, own_rows if is_whole else place_rows(slide, own_rows)))
     outlined = options.tiles == "labelled" and bool(annotation_files.matched)
     size_px, at_mpp = choose_field_of_view(listed, options.field_of_view, outlined)
@@ -65,12 +67,12 @@ def cut_slides(data: Path, rows: pd.DataFrame, options: DataOptions, problems: P
                     places = centre_places(slide, own_rows, grid.extent)
                     labels = read_clicks(slide, own_rows, grid.extent, data)
                 else:
-                    file = annotation_files.find(slide.path)
+                    file = None if options.tiles == "tissue" else annotation_files.find(slide.path)
                     places, labels = _tile_whole_slide(slide, file, grid, size_px, own_rows, options, problems)
                 table = _describe_places(slide, places, grid.extent, names[slide.path])
                 check_all = len(table) <= unchecked
                 unchecked -= len(table) if check_all else 0
-                tables.append(_drop_unreadable(slide, table, size_px, check_all, problems))
+                tables.append(table if slide.stored else _drop_unreadable(slide, table, size_px, check_all, problems))
                 slides.append(slide)
                 drawn.append(replace(labels, patch_count=int((tables[-1]["label"] != "").sum())))
             advance(1)
@@ -78,6 +80,15 @@ def cut_slides(data: Path, rows: pd.DataFrame, options: DataOptions, problems: P
         return []
     order = np.argsort(np.concatenate([table.index for table in tables]), kind="stable")
     return [replace(_make_set(slides, tables, size_px, at_mpp).take(order), drawn=tuple(drawn))]
+
+
+def _check_same_origin(slide: Slide, first: Slide) -> None:
+    if slide.stored and first.stored and slide.stored.file.origin != first.stored.file.origin:
+        file, other = slide.stored.file, first.stored.file
+        raise InputError(
+            f"{file.path}: it has {file.origin}, but {other.path.name} has {other.origin}. "
+            "Extract all slides' features in the same way."
+        )
 
 
 def patches_at(slide: Slide, x: npt.ArrayLike, y: npt.ArrayLike, size_px: int, at_mpp: float) -> PatchSet:
@@ -89,6 +100,8 @@ def patches_at(slide: Slide, x: npt.ArrayLike, y: npt.ArrayLike, size_px: int, a
 
 def tiles_at(slide: Slide, x: Ints, y: Ints, size_px: int, at_mpp: float) -> PatchSet:
     """As `patches_at`, for a scan: tiles may reach past the slide's edge, and the table has no columns."""
+    if slide.stored:
+        return patches_at(slide, x, y, size_px, at_mpp)
     places = np.column_stack([np.zeros_like(x), x, y, np.full_like(x, to_level0_px(slide, size_px, at_mpp))])
     reader = SlideReader([slide], places, size_px, required=np.zeros(len(x), bool))
     return PatchSet(pd.DataFrame(index=range(len(x))), (), size_px, at_mpp, reader, str(slide.path))
@@ -110,7 +123,7 @@ def _find_annotation_files(data: Path, rows: pd.DataFrame, options: DataOptions,
 def lay_grid(slide: Slide, size_px: int, at_mpp: float, stride_px: int | None = None) -> Grid:
     """As `make_grid`, but a slide that has no room for one tile is refused."""
     grid = make_grid(slide, size_px, at_mpp, stride_px)
-    if min(slide.width, slide.height) < grid.extent:
+    if min(slide.width, slide.height) < grid.extent and not slide.stored:
         raise InputError(
             f"{slide.path}: at {slide.width} by {slide.height} px it is smaller than one patch, which takes "
             f"{grid.extent} px of it. Leave it out, or train a model on smaller patches."
@@ -165,14 +178,19 @@ def _show_names(paths: Sequence[Path]) -> dict[Path, str]:
 def _describe_places(slide: Slide, places: pd.DataFrame, extent: int, name: str) -> pd.DataFrame:
     """The columns of a PatchSet for positions on one slide."""
     corners = [f"{x},{y}" for x, y in zip(places["x"].tolist(), places["y"].tolist(), strict=True)]
+    content = slide.stored.file.key if slide.stored else slide.key
     table = places.assign(
         id=[repair_name(f"{name}@{corner}") for corner in corners],
-        key=[f"{slide.key}:{extent}:{corner}" for corner in corners],
+        key=[f"{content}:{extent}:{corner}" for corner in corners],
         source=str(slide.path),
         extent=extent,
         slide_key=slide.key,
     )
-    return table.reindex(columns=[*COLUMNS, *table.columns.intersection(BAG_COLUMNS.values())], fill_value="")
+    table = table.reindex(columns=[*COLUMNS, *table.columns.intersection(BAG_COLUMNS.values())], fill_value="")
+    if not slide.stored:
+        return table
+    rows = slide.stored.locate(table[["x", "y"]].to_numpy() + extent / 2)
+    return table.assign(feature_file=str(slide.stored.file.path), feature_key=content, feature_row=rows)
 
 
 def _drop_unreadable(
@@ -220,16 +238,21 @@ def _make_set(slides: list[Slide], tables: list[pd.DataFrame], size_px: int, at_
     places = np.column_stack([owners, table[["x", "y", "extent"]].to_numpy(np.int64)])
     reader = SlideReader(slides, places, size_px, required=table["label"] != "")
     given = {str(slide.path): slide.mpp for slide in slides if not slide.states_mpp}
-    return PatchSet(table, list_classes(table), size_px, at_mpp, reader, str(slides[0].path), given_mpp=given)
+    name, origin = str(slides[0].path), slides[0].stored.file.origin if slides[0].stored else None
+    return PatchSet(table, list_classes(table), size_px, at_mpp, reader, name, given_mpp=given, origin=origin)
 
 
-def open_listed_slide(source: str, listed_mpp: float, fallback_mpp: float | None) -> Slide:
+def open_listed_slide(source: str, listed_mpp: float, fallback_mpp: float | None, features: str = "") -> Slide:
     """The slide of a row of `list_files`, closed until it is read. `listed_mpp`, unless NaN, overrides the file's."""
     is_listed = not math.isnan(listed_mpp)
-    with Slide(source, listed_mpp if is_listed else fallback_mpp, override=is_listed) as slide:
+    mpp = listed_mpp if is_listed else fallback_mpp
+    if features:
+        return open_with_features(Path(source), Path(features), mpp, override=is_listed)
+    with Slide(source, mpp, override=is_listed) as slide:
         return slide
 
 
 def reopen_slide(patches: PatchSet, source: str, fallback_mpp: float | None = None) -> Slide:
-    """A slide at the resolution that it had when `patches` were cut from it."""
-    return open_listed_slide(source, patches.given_mpp.get(source, math.nan), fallback_mpp)
+    """A slide at the resolution that it had when `patches` were cut from it, and with any feature file."""
+    files = patches.table["feature_file"][patches.table["source"] == source] if patches.origin else ()
+    return open_listed_slide(source, patches.given_mpp.get(source, math.nan), fallback_mpp, next(iter(files), ""))

@@ -59,21 +59,28 @@ def read_table(path: PathLike, required: Sequence[str], optional: Sequence[str] 
 
 
 def read_cells(
-    path: PathLike, required: Sequence[str], optional: Sequence[str] = (), choose: Chooser = lambda others: ()
+    path: PathLike,
+    required: Sequence[str],
+    optional: Sequence[str] = (),
+    choose: Chooser = lambda others: (),
+    frame: pd.DataFrame | None = None,
 ) -> Cells:
     """The named columns, and those that `choose` picks from the other headings. Blank rows are dropped.
 
     The header may follow a title, and may spell a column in any case or in a usual other way.
+    A data `frame` is read as if it had been saved at `path`.
     """
     path = Path(path)
+    if frame is not None:
+        return _read_text(frame.to_csv(index=bool(frame.index.name)), _Request(path, required, optional, choose))
     if not path.is_file():
         raise InputError(f"{path}: no such table. Check the path.")
     if path.suffix.lower() in UNREAD_TABLE_SUFFIXES:
         raise InputError(f"{path}: this spreadsheet format cannot be read. Save it as .xlsx or CSV UTF-8.")
-    read = _read_workbook if path.suffix.lower() == ".xlsx" else _read_text
+    request = _Request(path, required, optional, choose)
     try:
         _check_bytes(path, path.stat().st_size)
-        return read(path, _Request(path, required, optional, choose))
+        return _read_workbook(path, request) if path.suffix.lower() == ".xlsx" else _read_text(_decode(path), request)
     except OSError as error:
         raise InputError(f"{path}: cannot read this table ({error.strerror}). Close it in other programs.") from None
 
@@ -89,8 +96,8 @@ def _decode(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _read_text(path: Path, request: _Request) -> Cells:
-    text = _decode(path)
+def _read_text(text: str, request: _Request) -> Cells:
+    path = request.path
     _check_rows(path, text.count("\n"))
 
     def lines(delimiter: str, text: str, strict: bool) -> Iterator[Line]:

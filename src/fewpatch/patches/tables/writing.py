@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from fewpatch.errors import InputError
 from fewpatch.patches.field_of_view import DEFAULT_MPP
 from fewpatch.patches.patchset import PatchSet
 from fewpatch.storage.files import PathLike
@@ -12,6 +13,8 @@ from fewpatch.storage.files import PathLike
 
 def make_label_table(table: pd.DataFrame, table_path: Path, patches: PatchSet) -> pd.DataFrame:
     """Rows of `patches.table` as a label table that reads back as the same patches, with no needless column."""
+    if (table["source"] == "").any():
+        raise InputError(f"{table_path}: a table cannot name images in memory. Give their files as DATA.")
     columns = {
         "path": [relate_path(source, table_path.parent) for source in table["source"]],
         "label": table["label"].tolist(),

@@ -9,6 +9,7 @@ import shapely
 
 from fewpatch.slides.annotations.regions import Annotations, Region, find_neighbours
 from fewpatch.slides.annotations.shapes import Geometry, is_nested
+from fewpatch.slides.stored_tiles import NO_TILE, StoredTiles
 from fewpatch.slides.tiling import Grid, Ints
 
 MIN_TILE_SHARE = 0.5  # of a tile that a region must cover, besides its centre
@@ -20,12 +21,15 @@ _NO_CORNERS = np.empty((0, 2), np.int64)
 _PROBES = (np.indices((7, 7)).reshape(2, -1) + 0.5) / 7
 
 
-def label_tiles(annotations: Annotations, grid: Grid, width: int, height: int) -> tuple[pd.DataFrame, list[str]]:
+def label_tiles(
+    annotations: Annotations, grid: Grid, width: int, height: int, stored: StoredTiles | None = None
+) -> tuple[pd.DataFrame, list[str]]:
     """The x, y, label and region of every labelled patch on a slide of this size, and notes on those left out.
 
     A tile takes the class that holds its centre and half its area. A piece of a region that wins no tile, or
     fits within one patch, gives one patch centred on it. So does a click, each stretch of a line, and the largest
     piece of a class whose pieces are all too small: their labels are for tokens, but every class needs a patch.
+    With `stored` tiles there are no others, so a centred patch becomes the tile that holds its centre, if any does.
     """
     regions = (*annotations.regions, *annotations.marks)
     areas, contested = settle_overlaps(annotations, grid.extent)
@@ -36,7 +40,7 @@ def label_tiles(annotations: Annotations, grid: Grid, width: int, height: int) -
         if sizes[index] < MIN_CENTRED_SHARE * grid.extent**2:
             continue
         piece = pieces[index]
-        corners = _NO_CORNERS if _fits_a_patch(piece, grid.extent) else _find_covered_tiles(piece, grid)
+        corners = _NO_CORNERS if _fits_a_patch(piece, grid.extent) else _find_covered_tiles(piece, grid, stored)
         if not len(corners):
             corners = _centre_patch(piece, grid.extent, width, height)
         found.append(np.column_stack([corners, np.full(len(corners), owners[index])]))
@@ -52,6 +56,12 @@ def label_tiles(annotations: Annotations, grid: Grid, width: int, height: int) -
         )
         found.append(np.column_stack([corners.astype(np.int64), np.full(len(corners), number)]))
     x, y, owner = np.concatenate(found).T
+    notes = []
+    if stored:
+        rows = stored.locate(np.column_stack([x, y]) + grid.extent / 2)
+        (x, y), owner, missed = stored.corners[rows[rows != NO_TILE]].T, owner[rows != NO_TILE], sum(rows == NO_TILE)
+        if missed:
+            notes.append(f"left out regions and clicks that lie on no tile of {stored.file.path.name}: {missed:,}.")
     labels, ids = (np.array([getattr(region, name) for region in regions], object) for name in ("label", "id"))
     patches = pd.DataFrame({"x": x, "y": y, "label": labels[owner], "region": ids[owner]})
 
@@ -60,9 +70,10 @@ def label_tiles(annotations: Annotations, grid: Grid, width: int, height: int) -
     kept = distinct[~clashes]
     lost = {*map(tuple, distinct.loc[clashes, ["x", "y"]].to_numpy().tolist())}
     for area in contested:
-        lost.update(map(tuple, _find_covered_tiles(area, grid).tolist()))
+        lost.update(map(tuple, _find_covered_tiles(area, grid, stored).tolist()))
     lost.difference_update(zip(kept["x"], kept["y"], strict=True))
-    notes = [f"left out patches where regions of different classes overlap: {len(lost):,}."] if lost else []
+    if lost:
+        notes.append(f"left out patches where regions of different classes overlap: {len(lost):,}.")
     return kept, notes
 
 
@@ -109,13 +120,9 @@ def settle_overlaps(annotations: Annotations, extent: int) -> tuple[list[Geometr
     return settled, [part for part in shapely.get_parts(np.array(contested, dtype=object)) if part.area]
 
 
-def _find_covered_tiles(area: Geometry, grid: Grid) -> Ints:
+def _find_covered_tiles(area: Geometry, grid: Grid, stored: StoredTiles | None) -> Ints:
     """The top-left corners, (n, 2), of the tiles whose centre and half of whose area lie in `area`."""
-    left, top, right, bottom = np.subtract(area.bounds, grid.extent / 2)
-    (row0, row1), (column0, column1) = grid.tile_indices([math.floor(left), right], [math.floor(top), bottom])
-    rows, columns = np.mgrid[max(row0, 0) : row1 + 1, max(column0, 0) : column1 + 1].reshape(2, -1)
-    on_grid = (rows < grid.rows) & (columns < grid.columns)
-    x, y = grid.positions(rows[on_grid], columns[on_grid])
+    x, y = stored.corners.T if stored else _list_nearby_tiles(area, grid)
     shapely.prepare(area)
     centred = shapely.contains_xy(area, x + grid.extent / 2, y + grid.extent * (0.5 + _NUDGE))
     x, y = x[centred], y[centred]
@@ -125,6 +132,14 @@ def _find_covered_tiles(area: Geometry, grid: Grid) -> Ints:
     probes_y = y[~covered, None] + (_PROBES[1] + _NUDGE) * grid.extent
     covered[~covered] = shapely.contains_xy(area, probes_x, probes_y).mean(axis=1) >= MIN_TILE_SHARE
     return np.column_stack([x[covered], y[covered]])
+
+
+def _list_nearby_tiles(area: Geometry, grid: Grid) -> tuple[Ints, Ints]:
+    left, top, right, bottom = np.subtract(area.bounds, grid.extent / 2)
+    (row0, row1), (column0, column1) = grid.tile_indices([math.floor(left), right], [math.floor(top), bottom])
+    rows, columns = np.mgrid[max(row0, 0) : row1 + 1, max(column0, 0) : column1 + 1].reshape(2, -1)
+    on_grid = (rows < grid.rows) & (columns < grid.columns)
+    return grid.positions(rows[on_grid], columns[on_grid])
 
 
 def _centre_patch(piece: Geometry, extent: int, width: int, height: int) -> Ints:

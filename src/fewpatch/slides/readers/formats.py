@@ -11,6 +11,7 @@ import tifffile
 from PIL import Image
 
 from fewpatch.errors import InputError
+from fewpatch.slides.feature_files import FEATURES_SUFFIX
 from fewpatch.slides.readers.images import IMAGE_SUFFIXES, TIFF_SUFFIXES, read_header, read_image
 from fewpatch.slides.readers.pyramid import Box, Facts, Pixels, make_canvas, paste
 from fewpatch.slides.readers.scanners import OpenSlidePyramid
@@ -127,6 +128,8 @@ Pyramid = TiffPyramid | OpenSlidePyramid | ImagePyramid
 
 def open_pyramid(path: Path) -> Pyramid:
     """Open a slide file with the reader that suits it."""
+    if path.suffix == FEATURES_SUFFIX:
+        raise InputError(f"{path}: this is no slide. If it holds a slide's features, give its folder as --features.")
     try:
         vendor = openslide.OpenSlide.detect_format(path)
         if vendor in ("aperio", "generic-tiff") or (not vendor and path.suffix.lower() in {*TIFF_SUFFIXES, ".svs"}):

@@ -8,6 +8,7 @@ from fewpatch import __version__
 from fewpatch.console import counted
 from fewpatch.evaluation.methods import describe_encoder, describe_recipe
 from fewpatch.model.model import load_model
+from fewpatch.model.published import name_backbone
 from fewpatch.reports.citations import cite
 from fewpatch.studies.layout import Study
 from fewpatch.studies.report.scores import measure_difference
@@ -58,7 +59,8 @@ def describe_methods(study: Study) -> str:
         backbones = [one.recipe.encoder.backbone for one in study.pretrainings if one.path == recipe.init_file]
         if recipe.init_file and not backbones:
             backbones = [load_model(recipe.init_file, allow_encoder=True).encoder.info.name]
-        encoder = describe_encoder([*backbones, recipe.encoder.backbone][0], recipe.init)
+        encoder = describe_encoder(name_backbone([*backbones, recipe.encoder.backbone][0]), recipe.init)
+        encoder = str(data.origin or encoder)
         sentences.append(f"{method} used the recipe {name}, and {encoder}.")
         sentences.append(describe_recipe(recipe.model_dump(), kernel=bool(recipe.head and recipe.head.landmarks)))
     if len(study.plan.chosen) > 1:

@@ -12,7 +12,7 @@ from scipy.special import log_softmax
 
 from fewpatch.console import progress
 from fewpatch.inference.augmented_copies import augment_copies
-from fewpatch.inference.features import FLOAT16_MAX, Features, stream_tokens
+from fewpatch.inference.features import Features, stream_tokens
 from fewpatch.inference.projection import FITTED_ROWS, Embeddings, FeatureSet, ProjectionSettings, fit_projection
 from fewpatch.model.encoder import Encoder
 from fewpatch.model.pixels import undo_symmetry
@@ -22,6 +22,7 @@ from fewpatch.patches.readers import join_sets
 from fewpatch.patches.sources.slides import patches_at
 from fewpatch.patches.splits import split_groups
 from fewpatch.slides.annotations.token_labels import SlideLabels
+from fewpatch.slides.feature_files import FLOAT16_MAX
 from fewpatch.slides.tokens import Shares, TokenGrid
 from fewpatch.training.probe.classifier import fit_logistic, fit_temperature
 from fewpatch.training.weights import balance_weights
@@ -56,7 +57,7 @@ def fit_token_head(encoder: Encoder, known: FeatureSet, patches: PatchSet, devic
     ]
     rows = _find_whole_patches(known.patches, drawn, patches.classes)
     whole = known.patches.take(rows).with_classes(patches.classes)
-    means = _gather_means(encoder, known, rows, whole)
+    means = _gather_means(encoder, known, rows, whole) if encoder.token_columns else _find_means(encoder, whole, device)
     sure = _join([means, *_gather_tokens(encoder, drawn, patches, device)])
     if not sure.weights.sum(0).all():  # a class has neither a token nor a whole patch
         return None
@@ -109,12 +110,28 @@ def _gather_means(encoder: Encoder, known: FeatureSet, rows: Rows, whole: PatchS
     )
 
 
+def _find_means(encoder: Encoder, whole: PatchSet, device: torch.device) -> _Examples:
+    """As `_gather_means`, where the features are a class token alone, so that some patches must be encoded again."""
+    whole = _choose_bags(whole)
+    pairs = np.zeros((len(whole), 2, encoder.token_width), np.float16)
+    for place, version in enumerate([whole, augment_copies(whole, 1)] if len(whole) else []):
+        for row, tokens in enumerate(stream_tokens(encoder, version, device)):
+            if tokens is not None:
+                pairs[row, place] = tokens.mean((1, 2)).clamp(-FLOAT16_MAX, FLOAT16_MAX).numpy()
+    return _Examples(pairs, _weigh_patches(whole), _name_groups(whole.table))
+
+
+def _choose_bags(whole: PatchSet) -> PatchSet:
+    """At most MAX_BAGS. Classes take turns."""
+    turns = whole.table.reset_index(drop=True).sample(frac=1, random_state=0).groupby("label").cumcount()
+    return whole.take(np.sort(turns.sort_values(kind="stable").index[:MAX_BAGS]))
+
+
 def _gather_bags(encoder: Encoder, whole: PatchSet, device: torch.device) -> Iterator[_Examples]:
     """TOKENS_PER_TILE tokens from each of some whole patches. Half of a patch's tokens weigh as much as it does."""
     if not len(whole):
         return
-    turns = whole.table.reset_index(drop=True).sample(frac=1, random_state=0).groupby("label").cumcount()
-    whole = whole.take(np.sort(turns.sort_values(kind="stable").index[:MAX_BAGS]))
+    whole = _choose_bags(whole)
     side, rng = encoder.token_side, np.random.default_rng(0)
     bags = zip(stream_tokens(encoder, whole, device), _weigh_patches(whole), _name_groups(whole.table), strict=True)
     for tokens, weights, group in bags:
