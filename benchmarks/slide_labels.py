@@ -32,7 +32,7 @@ from fewpatch.patches.patchset import PatchSet
 from fewpatch.patches.splits import split_groups
 from fewpatch.training.fit import fit_slide_labels
 
-BAG, TUMOUR, TRAINING_BAGS, TEST_BAGS, CLICKS = 50, 5, 40, 100, 5
+BAG, TUMOUR, TEST_BAGS, CLICKS = 50, 5, 100, (5, 20)
 RECIPE = fewpatch.load_recipe("quick", {"head.estimate_folds": 0})
 GRIDS = {
     "mean pooling": {"whiten": [False, True], "c": [0.1, 1, 10, 100, 1000, 10000]},
@@ -100,12 +100,12 @@ def build_bags(patches, count, rng, reuse):
     return Bags(make_bags(patches.take(rows.ravel()), names, labels.tolist()), truth.ravel().astype(int))
 
 
-def draw_pcam(data, seeds, tune):
+def draw_pcam(data, bags, seeds, tune):
     train = fewpatch.load(data / "pcam" / "train", mpp=0.97)
     valid = None if tune else fewpatch.load(data / "pcam" / "valid", mpp=0.97)
     for seed in seeds:
         rng = np.random.default_rng(seed)
-        taught = build_bags(train, TRAINING_BAGS, rng, reuse=False)
+        taught = build_bags(train, bags, rng, reuse=False)
         rest = train.take(~train.table["key"].isin(taught.patches.table["key"]).to_numpy())
         yield seed, taught, build_bags(rest if tune else valid, TEST_BAGS, rng, reuse=True)
 
@@ -245,8 +245,8 @@ def measure(name, draws):
         embeddings = embed(train, test)
         found = {peer: run_peer(peer, SETTINGS[name][peer], train, test, embeddings, seed) for peer in GRIDS}
         found["fewpatch"] = run_fewpatch(train, test, seed)
-        if train.truth is not None:
-            found[f"fewpatch, {CLICKS} clicks"] = run_fewpatch(train, test, seed, CLICKS)
+        for clicks in () if train.truth is None else CLICKS:
+            found[f"fewpatch, {clicks} clicks"] = run_fewpatch(train, test, seed, clicks)
         rows += [{"method": method, **scores} for method, scores in found.items()]
     print(f"\n{name}: {np.bincount(train.labels)} bags to train on and {np.bincount(test.labels)} to test on")
     table = pd.DataFrame(rows).set_index("method").astype(float).groupby("method", sort=False)
@@ -273,12 +273,13 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("--sets", nargs="+", default=["pcam", "ebhi", "gleason"])
     parser.add_argument("--seeds", type=int, nargs="+")
+    parser.add_argument("--bags", type=int, default=40, help="of PCam, to train on")
     parser.add_argument("--tune", action="store_true")
     options = parser.parse_args()
     logging.getLogger("fewpatch").setLevel(logging.ERROR)
     seeds = options.seeds or (range(100, 104) if options.tune else range(10))
     draws = {
-        "pcam": draw_pcam(options.data, seeds, options.tune),
+        "pcam": draw_pcam(options.data, options.bags, seeds, options.tune),
         "ebhi": draw_cases(options.data / "ebhi.csv", "patient", seeds, options.tune),
         "gleason": draw_cases(options.data / "gleason.csv", "slide", seeds, options.tune),
     }
