@@ -13,8 +13,8 @@ from fewpatch.patches.patchset import Mask
 Floats = npt.NDArray[np.floating]
 
 # The shares that may be expected to differ from float32.
-MAX_CHANGED_PATCHES = 0.003
-MAX_CHANGED_TOKENS = 0.004
+MAX_CHANGED_PATCHES = 0.0015
+MAX_CHANGED_TOKENS = 0.0035
 MAX_MOVED_PATCHES = 0.001
 LARGE_MOVE = 0.1  # in a probability
 
