@@ -82,7 +82,7 @@ with open("tia-out/tiles.txt", "w", encoding="utf-8") as file:
 """
 
 
-def prepare(source: Path, mpp: float, tissue_mm2: float, folder: Path) -> None:
+def prepare(source: Path, mpp: float, tissue_mm2: float, models: list[str], folder: Path) -> None:
     """Write the models, the ResNet's WSInfer package and the slide."""
     size_px = round(fewpatch.load(source, mpp=mpp).size_px * mpp / MPP)
     patches, rng = fewpatch.load(source, mpp=mpp, size_px=size_px, at_mpp=MPP), np.random.default_rng(2)
@@ -100,8 +100,8 @@ def prepare(source: Path, mpp: float, tissue_mm2: float, folder: Path) -> None:
         for column in range(LABELS_PER_CLASS)
     ]
     pd.DataFrame(labels).to_csv(folder / "labels.csv", index=False)
-    for name, options in MODELS.items():
-        fewpatch.train(folder / "labels.csv", folder / f"{name}.safetensors", at_mpp=MPP, device="cpu", **options)
+    for name in sorted({"ResNet-18", *models}):
+        fewpatch.train(folder / "labels.csv", folder / f"{name}.safetensors", at_mpp=MPP, device="cpu", **MODELS[name])
     fewpatch.export(folder / "ResNet-18.safetensors", folder / "package", to="wsinfer")
 
     others = [np.setdiff1d(rows[has_tissue[rows]], taught) for rows in by_class if has_tissue[rows].mean() > 0.5]
@@ -154,12 +154,13 @@ def main() -> None:
     parser.add_argument("--wsinfer", type=Path, help="the python of WSInfer's environment")
     parser.add_argument("--tiatoolbox", type=Path, help="the python of TIAToolbox's environment")
     parser.add_argument("--mm2", type=float, default=72, help="the tissue in the mosaic")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--skip-float32", action="store_true")
     options = parser.parse_args()
     folder = options.folder.absolute()
     if folder.exists():
         parser.error(f"{folder} exists, and the tools would skip finished work in it. Give a new folder.")
-    prepare(options.patches, options.mpp, options.mm2, folder)
+    prepare(options.patches, options.mpp, options.mm2, options.models, folder)
     runs, agreements = {}, {}
 
     def record(name: str, model: str, tiles: int, cost: tuple[float, float]) -> None:
@@ -168,7 +169,7 @@ def main() -> None:
 
     # Each tool is first started untimed, so that none pays for compiling its sources or reading them from disk.
     timed("warm-up", [sys.executable, "-c", "import fewpatch.commands.predict"], folder)
-    for model in MODELS:
+    for model in options.models:
         for precision in ("auto",) if options.skip_float32 else ("auto", "float32"):
             name = f"{model}-{precision}"
             command = ["-m", "fewpatch", "predict", f"{model}.safetensors", "slides", "-o", name, "--device", "cpu"]
@@ -188,8 +189,8 @@ def main() -> None:
         cost = timed("wsinfer", [*wsinfer, "run", "-i", "slides", "-o", "wsinfer-out", *package], folder, **apart)
         theirs = probabilities(folder / "wsinfer-out" / "model-outputs-csv" / "mosaic.csv")
         record("WSInfer", "ResNet-18", len(theirs), cost)
-        ours = probabilities(folder / f"ResNet-18-{precision}" / "mosaic" / "tiles.csv")
-        agreements[f"WSInfer, to ResNet-18-{precision}"] = compare_tiles(ours, theirs)
+        if "ResNet-18" in agreements:
+            agreements["WSInfer"] = compare_tiles(probabilities(folder / "ResNet-18-float32/mosaic/tiles.csv"), theirs)
 
     if options.tiatoolbox:
         python = [str(options.tiatoolbox.absolute()), "-c"]

@@ -26,7 +26,7 @@ def describe_model(model: Model) -> str:
     sentences = [
         f"A classifier was trained with fewpatch {made.get('fewpatch', '(version not recorded)')}, using "
         f"{name}seed {made.get('seed', 0)}, on {labels} ({classes}){marks}.",
-        f"Patches of {model.size_px} px at {scale} were encoded by {encoder}.",
+        f"Patches of {model.size_px} px at {scale} were encoded at {info.backbone.input_px} px by {encoder}.",
     ]
     if isinstance(model.encoder, StoredFeatures):
         sentences[-1] = f"It took {model.encoder.origin}, which had been extracted beforehand."
