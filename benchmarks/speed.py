@@ -93,7 +93,11 @@ class Bench:
         if not warm:
             shutil.rmtree(self.folder / "cache" / "fewpatch-cache" / "embeddings", ignore_errors=True)
         words = [sys.executable, "-c", CHILD, *map(str, command)]
-        seconds, peak_gb = timed(name.replace("/", " "), words, self.folder, FEWPATCH_CACHE=str(self.folder / "cache"))
+        try:
+            seconds, peak_gb = timed(name, words, self.folder, FEWPATCH_CACHE=str(self.folder / "cache"))
+        except SystemExit:  # the other rows are still worth having
+            print(f"{name} FAILED: {(self.folder / f'{name}.log').read_text(encoding='utf-8')}", flush=True)
+            return
         inside = json.loads((self.folder / "seconds.json").read_bytes())
         self.rows.append(
             {
@@ -142,7 +146,8 @@ def time_patches(bench, patches, tag, backbone, sizes):
         bench.run(f"train, {name}", count, ["train", table, "-o", out, *chosen], stock * share, own * share)
         bench.run(f"train again, {name}", count, ["train", table, "-o", out, *chosen], stock * share, warm=True)
         if count > SMALL:
-            suggest = ["suggest", table, "-o", f"{out}-next.csv", *chosen]
+            pd.read_csv(table).drop(columns="label").to_csv(bench.folder / "pool.csv", index=False)
+            suggest = ["suggest", "pool.csv", "-o", f"{out}-next.csv", *chosen]
             bench.run(f"suggest, cached, {name}", count, suggest, stock * share, warm=True)
             search = ["search", table, patches.table["source"].iloc[0], "-o", f"{out}-hits.csv", *chosen]
             bench.run(f"search, cached, {name}", count, search, stock * share, warm=True)
