@@ -181,6 +181,7 @@ def main():
     parser.add_argument("cohort", choices=["lung", "ebhi"])
     parser.add_argument("data", type=Path)
     parser.add_argument("--tune", action="store_true")
+    parser.add_argument("--recipe", default="quick")
     parser.add_argument("--no-forest", action="store_true")
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
@@ -194,7 +195,7 @@ def main():
             with tempfile.TemporaryDirectory() as temporary:
                 home, rng = Path(temporary), np.random.default_rng(seed)
                 data, masks = draw_labels(kind, write_slides(home / "train", train), train, classes, rng)
-                model = fewpatch.train(data, home / "model", mpp=1, seed=seed).model
+                model = fewpatch.train(data, home / "model", mpp=1, seed=seed, recipe=options.recipe).model
                 slides = write_slides(home / "test", test)
                 found = {"fewpatch": score(test, *run_fewpatch(model, slides, home / "maps", test, classes))}
                 if not options.no_forest:

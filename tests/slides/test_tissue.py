@@ -157,7 +157,7 @@ def test_real_dark_tissue_is_kept(shared, tmp_path, name):
 
 
 def frame(mpp, width=1000, height=700):
-    return SimpleNamespace(path="a.tif", mpp=mpp, width=width, height=height)
+    return SimpleNamespace(path="a.tif", mpp=mpp, width=width, height=height, stored=None)
 
 
 @given(st.floats(0.4, 0.6), st.integers(16, 300), st.integers(8, 300), st.integers(1, 3000), st.integers(1, 3000))
