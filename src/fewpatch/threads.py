@@ -1,4 +1,4 @@
-"""The one pool of threads that reads pixels."""
+"""Spreading work over threads: reading pixels, and anything else that frees Python's lock."""
 
 import os
 from collections import deque

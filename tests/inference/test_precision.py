@@ -61,7 +61,7 @@ def test_features_and_tokens_match_the_plain_network_in_any_company(make):
     for choose, name, tolerance in (exact_runtime, "float32", 1e-4), (fast_runtime, "int8", 0.12):
         run = choose(encoder, CPU)
         found = run.start(pixels, readout)()
-        assert run.name == name and run.operators
+        assert run.name == name and run.uses_onnx
         for part, wanted in zip((found[:, : encoder.width], found[:, encoder.width :]), expected, strict=True):
             assert (part - wanted).norm() < tolerance * (wanted - wanted.mean(0)).norm()
         assert torch.equal(run.start(pixels[21:22], readout)(), found[21:22])
@@ -87,7 +87,7 @@ def test_graphs_are_made_once_and_again_only_if_damaged(monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
         patch.setattr(precision, "quantise_graph", None)
         forget_runtimes()
-        assert torch.equal(fast_runtime(encoder, CPU)(pixels), first) and exact_runtime(encoder, CPU).operators
+        assert torch.equal(fast_runtime(encoder, CPU)(pixels), first) and exact_runtime(encoder, CPU).uses_onnx
     whole = files[1].read_bytes()
     files[1].write_bytes(whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:])
     forget_runtimes()
@@ -127,7 +127,7 @@ def test_torch_runs_a_network_that_does_not_export(hook, monkeypatch, capfd):
     encoder, pixels = random_model().encoder, random_pixels(16)
     encoder.network.act1.register_forward_hook(hook)
     run = fast_runtime(encoder, CPU)
-    assert (run.name, run.operators) == ("float32", set())
+    assert (run.name, run.uses_onnx) == ("float32", False)
     torch.testing.assert_close(run(pixels), encoder(to_unit(torch.from_numpy(pixels))), atol=1e-4, rtol=1e-4)
     assert capfd.readouterr() == ("", "")
 

@@ -10,8 +10,7 @@ import pandas as pd
 
 from fewpatch.console import counted, listed, progress
 from fewpatch.errors import InputError
-from fewpatch.evaluation.slide_calls import Calls
-from fewpatch.evaluation.slide_scores import CohortScores, label_patients, score_calls
+from fewpatch.evaluation.slide_scores import CohortScores
 from fewpatch.maps import scan_files
 from fewpatch.maps.cohort import CohortRecord
 from fewpatch.maps.scan_files import Scan
@@ -27,10 +26,9 @@ from fewpatch.maps.verdict.model import (
     pick_worst_slides,
 )
 from fewpatch.maps.verdict.report import describe_verdict, lesion_features, write_verdict_report
+from fewpatch.maps.verdict.scoring import read_test_labels, score_verdicts
 from fewpatch.patches.bags import Unit
-from fewpatch.patches.identity import fold_name
 from fewpatch.patches.problems import Problems
-from fewpatch.patches.tables.patients import fold_patient
 from fewpatch.patches.tables.reading import read_cells
 from fewpatch.reports.result import Result
 from fewpatch.slides.annotations.qupath import write_features
@@ -233,7 +231,7 @@ def verdict_predict(
     if without_map:
         raise InputError(f"{source}: {listed(without_map)} were scanned before there were fine maps. Scan them again.")
     failures = _list_unfinished(source, scans)
-    truth = None if labels is None else _read_test_labels(Path(labels), labels_of, model, source, scans)
+    truth = None if labels is None else read_test_labels(Path(labels), labels_of, model, source, scans)
     names = _LESION_TABLE, _LESION_SHAPES, scan_files.PATIENT_TABLE, _METRICS, scan_files.REPORT, _VERDICTS
     with output_folder(out, "verdict predict", names) as folder, replacing(folder, names) as staging:
         rows, tables = [], {}
@@ -246,7 +244,7 @@ def verdict_predict(
         write_csv(staging / _LESION_TABLE, pd.concat(tables, names=["slide"]).reset_index("slide").round(6))
         cohort, cautions = None, tuple[str, ...]()
         if truth:
-            cohort = _score_verdicts(table, *truth, model)
+            cohort = score_verdicts(table, *truth, model)
             cautions = (*cohort.list_cautions(), _UNCHECKED)
             facts = {"format": "fewpatch verdict metrics", "version": 1, "classes": model.classes}
             write_json(staging / _METRICS, facts | {"cohort": asdict(cohort), "cautions": cautions})
@@ -257,44 +255,6 @@ def verdict_predict(
         write_verdict_report(staging / scan_files.REPORT, source, model, scans, table, **shown)
         write_csv(staging / _VERDICTS, table)
     return Verdicts(folder / _VERDICTS, table, folder / scan_files.REPORT, failures, methods, cohort, cautions)
-
-
-def _read_test_labels(
-    path: Path, labels_of: Unit | None, model: VerdictModel, heatmaps: Path, scans: Mapping[str, Scan]
-) -> tuple[pd.DataFrame, Unit]:
-    """The labels of the slides that are new to both models, in the verdict's spelling, and what they describe."""
-    problems = Problems(str(path))
-    labels_of = labels_of or (model.labels_of if model.labels_of == "patient" else None)
-    slides, _, unit = read_slide_labels(path, heatmaps, scans, labels_of, problems)
-    learned = [name for name, scan in scans.items() if scan.slide.key in model.slide_keys]
-    patients = [*slides["patient"][slides["slide"].isin(learned)], *(scans[name].slide.patient for name in learned)]
-    known = set(map(fold_patient, patients)) - {""}
-    seen = slides["slide"].isin(learned) | slides["patient"].map(fold_patient).isin(known)
-    if seen.all():
-        raise InputError(f"{path}: training used all these slides or their patients. Label new ones to score on.")
-    if seen.any():
-        problems.warn(
-            f"not scored, since the verdict learned from them or their patients: {listed(slides['slide'][seen])}."
-        )
-    spelt = slides["label"].map(fold_name).map({fold_name(name): name for name in model.classes})
-    if spelt.isna().any():
-        raise InputError(
-            f"{path}: the verdict has no class named {listed(map(repr, slides['label'][spelt.isna()].unique()))}. "
-            f"Its classes are {listed(map(repr, model.classes), 20)}. Rename or remove those labels."
-        )
-    return slides.assign(label=spelt)[~seen], unit
-
-
-def _score_verdicts(table: pd.DataFrame, truth: pd.DataFrame, unit: Unit, model: VerdictModel) -> CohortScores:
-    slides = truth.merge(table.drop(columns=["label", "patient"]), on="slide")
-    # A patient's slides may differ only in that some are of the class that no lesion at all would give.
-    normal = model.classes[model.linear.probabilities(np.zeros((1, len(FEATURES)))).argmax()]
-    patients = pick_worst_slides(slides)
-    patients = patients.assign(label=patients["patient"].map(label_patients(slides, normal))).dropna(subset="label")
-    calls: Calls = {"slide": slides} if unit == "slide" else {}
-    if len(patients):
-        calls["patient"] = patients
-    return score_calls(calls, model.classes)
 
 
 def _measure_lesions(

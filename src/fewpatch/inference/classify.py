@@ -137,7 +137,7 @@ def _settle_near_ties(found: Predictions, model: Model, patches: PatchSet, fast:
     rows = np.linspace(0, len(patches) - 1, CHECKED_PATCHES).astype(int)
     settled, unsafe = np.zeros(len(patches), bool), np.zeros(len(patches), bool)
     # A CNN's tokens round so much that most tiles would be run twice.
-    checks_tokens = found.tokens is not None and "QLinearConv" not in fast.operators
+    checks_tokens = found.tokens is not None and not fast.has_int8_convolutions
     if checks_tokens:
         chunks = split_rows(len(patches), HEAD_ROWS)
         leads = np.concatenate([measure_leads(_mix_tokens(found, model, chunk)) for chunk in chunks])

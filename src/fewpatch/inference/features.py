@@ -1,6 +1,5 @@
 """An encoder's features for a PatchSet, through the embedding cache on disk; or those of its feature files."""
 
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -105,9 +104,7 @@ def _read_shard(path: Path, keys: pd.Index, missing: Mask) -> Extracted | None:
         rows = np.unique(places[(places >= 0) & missing[places]])
         if not len(rows):
             return None
-        features = SHARD_FORMAT.read(path)[1]["features"]
-        with suppress(OSError):
-            os.utime(path)
+        features = cache.read(SHARD_FORMAT, path)["features"]
         return Extracted(rows, features[held.get_indexer(keys[rows])], np.ones(len(rows), bool))
     with suppress(OSError):
         path.unlink()
@@ -120,9 +117,9 @@ def _write_shard(folder: Path, keys: pd.Index, parts: list[Extracted], must_cach
     distinct, first = np.unique(keys[rows[valid]].tolist(), return_index=True)
     header = {"keys": distinct.tolist()}
     try:
-        with cache.writing():
-            SHARD_FORMAT.write(folder / f"{digest(header)}.safetensors", header, {"features": features[valid][first]})
-            cache.trim(cache.cap_bytes())
+        cache.write(
+            SHARD_FORMAT, folder / f"{digest(header)}.safetensors", header, {"features": features[valid][first]}
+        )
     except cache.CacheError as error:
         if must_cache:
             raise

@@ -2,7 +2,6 @@
 
 import io
 import logging
-import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, suppress
@@ -62,26 +61,28 @@ class Graph:
         session.kept_weights = large  # it may go on reading their memory
         return lambda images: [torch.from_numpy(one) for one in session.run(None, {INPUT: images.contiguous().numpy()})]
 
-    def list_operators(self) -> set[str]:
-        """The kinds of its nodes."""
-        return {node.op_type for node in self.model.graph.node}
+    @property
+    def is_empty(self) -> bool:
+        """An empty graph in the cache records that the network does not suit int8."""
+        return not self.model.graph.node
+
+    @property
+    def has_int8_convolutions(self) -> bool:
+        return any(node.op_type == "QLinearConv" for node in self.model.graph.node)
 
     def save(self, path: Path) -> None:
         """Keep the graph in the cache. If that cannot be written, the next run only makes the graph again."""
         nodes = np.frombuffer(self.model.SerializeToString(), np.uint8)
-        with suppress(OSError):
-            GRAPH_FORMAT.write(path, {}, {**self.weights, _NODES: nodes})
-            cache.trim(cache.cap_bytes())
+        with suppress(cache.CacheError):
+            cache.write(GRAPH_FORMAT, path, {}, {**self.weights, _NODES: nodes})
 
 
 def read_graph(path: Path) -> Graph | None:
     """The cached graph, unless it is missing or damaged."""
     try:
-        weights = GRAPH_FORMAT.read(path)[1]
+        weights = cache.read(GRAPH_FORMAT, path)
     except DamagedFile:
         return None
-    with suppress(OSError):
-        os.utime(path)
     return Graph(onnx.ModelProto.FromString(weights.pop(_NODES).tobytes()), weights)
 
 

@@ -52,10 +52,10 @@ def fast_runtime(encoder: Encoder, device: torch.device) -> Runtime:
     if _suits_onnx(encoder, device):
         path = _locate_graph(encoder, "uint8" if signed_weights_overflow() else "int8")
         graph = read_graph(path) or _make_int8_graph(encoder, path)
-        if graph and graph.list_operators():
+        if graph and not graph.is_empty:
             return Runtime(encoder, device, torch.int8, graph)
     exact = exact_runtime(encoder, device)
-    if has_bf16(device) and not exact.operators:
+    if has_bf16(device) and not exact.uses_onnx:
         fast = Runtime(encoder, device, torch.bfloat16)
         if _measure_error(fast, exact) <= MAX_ROUNDING_ERROR:
             return fast

@@ -46,7 +46,8 @@ class Runtime:
         self.name, self.device = str(dtype).removeprefix("torch."), device
         cpu_batch = min(math.ceil(CPU_BATCH_PX / encoder.input_px**2), MAX_CPU_BATCH)
         self.batch = cpu_batch if device.type == "cpu" else GPU_BATCH
-        self.operators = graph.list_operators() if graph else set()
+        self.uses_onnx = graph is not None
+        self.has_int8_convolutions = graph is not None and graph.has_int8_convolutions
         self._session = graph.open() if graph else None
         if graph:
             self.encoder = copy.deepcopy(encoder, {id(encoder.network): nn.Identity()}).eval().to(device)

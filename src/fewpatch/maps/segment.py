@@ -1,6 +1,7 @@
 """From a slide to its map: choose the tiles, run the model, and join the tiles' tokens with no seams."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,9 @@ import torch
 from scipy.special import softmax
 
 from fewpatch.inference.classify import Predictions, classify
+from fewpatch.inference.devices import pick_device
 from fewpatch.inference.model_data import require_mpp
+from fewpatch.inference.precision import exact_runtime
 from fewpatch.maps.heatmap import Heatmap
 from fewpatch.maps.scan_files import ScanSettings
 from fewpatch.maps.tissue_map import FULL, TissueMap, split_blocks
@@ -19,7 +22,7 @@ from fewpatch.patches.patchset import Mask
 from fewpatch.patches.sources.slides import lay_grid, tiles_at
 from fewpatch.slides.slide import Slide
 from fewpatch.slides.tiling import Ints, reading_order, to_level0_px
-from fewpatch.slides.tissue import NoTissue, find_tissue
+from fewpatch.slides.tissue import NoTissue, Tissue, find_tissue
 from fewpatch.slides.tokens import TokenGrid, Window
 
 TILE_MODEL_SIDE = 10  # a model with no token head fills a grid of this many squares to a tile, to be clipped to tissue
@@ -51,7 +54,7 @@ def segment_slide(
 ) -> Segmentation:
     """Map the slide's tissue or, with a mask over the grid of `lay_tokens`, only the tissue in that."""
     grid, tokens = lay_grid(slide, model.size_px, settings.mpp, settings.stride_px), lay_tokens(slide, model)
-    tissue = find_tissue(slide, settings.tissue if slide.has_pixels else "everything")
+    tissue = _find_tissue_and_set_up(model, slide, settings, device)
     side, on_tissue = round(grid.extent / tokens.step), tissue.cover(tokens)
     x, y = slide.stored.corners.T if slide.stored else grid.positions(*np.nonzero(tissue.tiles(grid)))
     del tissue
@@ -81,6 +84,15 @@ def segment_slide(
     rows, columns = grid.find_nearest(x, y)
     tiles = Heatmap(grid, model.classes, rows, columns, found.probabilities[kept], found.unfamiliar[kept], (x, y))
     return Segmentation(TissueMap(tokens, model.classes, levels), tiles, int((~found.valid).sum()), found.runtime)
+
+
+def _find_tissue_and_set_up(model: Model, slide: Slide, settings: ScanSettings, device: str | torch.device) -> Tissue:
+    """Each takes about one core, so the encoder is made ready while the tissue is found."""
+    with ThreadPoolExecutor(1) as pool:
+        tissue = pool.submit(find_tissue, slide, settings.tissue if slide.has_pixels else "everything")
+        if not slide.stored:
+            exact_runtime(model.encoder, pick_device(device))
+        return tissue.result()
 
 
 def _find_corners(tokens: TokenGrid, x: Ints, y: Ints) -> tuple[Ints, Ints]:

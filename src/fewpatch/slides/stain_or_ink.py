@@ -13,6 +13,7 @@ import numpy.typing as npt
 from PIL import Image, ImageFilter
 
 from fewpatch.slides.readers.pyramid import Pixels
+from fewpatch.threads import map_in_threads
 
 Mask = npt.NDArray[np.bool_]
 Values = npt.NDArray[Any]
@@ -38,8 +39,11 @@ def find_marks(pixels: Pixels, keep_ink: bool) -> Marks:
     glass, is_grey = _measure_glass(sample), not np.ptp(sample, axis=-1).any()
     masks = np.empty((7, *pixels.shape[:2]), bool)
     step = max(_BAND_PIXELS // pixels.shape[1], 8)
-    for top in range(0, len(pixels), step):
+
+    def classify_band(top: int) -> None:
         masks[:, top : top + step] = _classify_pixels(pixels[top : top + step], glass, is_grey)
+
+    list(map_in_threads(classify_band, range(0, len(pixels), step)))
     stained, vivid, cold, yellowish, black, dark, even = masks
     stained &= ~_keep_if_mostly(yellowish, even)
     ink = dark & _find_crowded(black, 0.45)

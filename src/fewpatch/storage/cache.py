@@ -1,13 +1,13 @@
 """The folder of results that can be computed again, and its size cap."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
 
 from fewpatch.errors import FewpatchError, InputError
+from fewpatch.storage.formats import Arrays, FileFormat, Header
 
 DEFAULT_CAP_GB = 20.0
 
@@ -16,11 +16,19 @@ class CacheError(FewpatchError):
     """The cache cannot be written."""
 
 
-@contextmanager
-def writing() -> Iterator[None]:
-    """Surround a write to the cache, to turn its failure into a CacheError with the remedy."""
+def read(kind: FileFormat, path: Path) -> Arrays:
+    """A cached file's arrays, which then count as recently used. Raises DamagedFile if it is missing or damaged."""
+    arrays = kind.read(path)[1]
+    with suppress(OSError):
+        os.utime(path)
+    return arrays
+
+
+def write(kind: FileFormat, path: Path, header: Header, arrays: Arrays) -> None:
+    """Add a file to the cache, and keep that within its cap."""
     try:
-        yield
+        kind.write(path, header, arrays)
+        trim(cap_bytes())
     except OSError as error:
         raise CacheError(
             f"Embeddings could not be cached in {cache_folder()} ({error.strerror}). "
