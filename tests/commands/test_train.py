@@ -53,6 +53,26 @@ def test_weak_labels(data, tmp_path, source, by, count):
     assert made.encoder.provenance["weak_classes"] == count
 
 
+@pytest.mark.slow
+def test_a_pretrained_encoder_sees_tissue_at_the_size_it_learned(data, tmp_path):
+    large, _ = tiny.write_patches(tmp_path / "large", per_class=2, side=128)
+    made = pretrain(large, tmp_path / "e", backbone="test_resnet", mpp=0.5, patch_size=128, steps=1)
+    assert made.encoder.encoder.input_px == 64
+    assert train(data[0], tmp_path / "m", init=made.path, mpp=3).model.encoder.input_px == 96
+
+
+@pytest.mark.slow
+def test_steps_leave_a_picture_of_their_loss_and_never_replace_anothers(data, tmp_path):
+    recipe, picture = tiny.recipe("paper-crc", loop={"steps": 12, "batch": 4}), tmp_path / "m.loss.png"
+    trained = train(data[0], tmp_path / "m", recipe=recipe)
+    assert trained.losses_path == picture and picture.read_bytes().startswith(b"\x89PNG")
+    assert f"to {trained.model.provenance['loss']:.3f}. Its curve is in {picture}" in trained.summary()
+    assert train(data[0], tmp_path / "m", recipe=tiny.recipe()).losses is None and not picture.exists()
+    (tmp_path / "e.loss.png").write_bytes(b"mine")
+    made = pretrain(data[0], tmp_path / "e", recipe=tiny.recipe("weak"), patch_size=16, steps=1)
+    assert (made.losses_path.name, (tmp_path / "e.loss.png").read_bytes()) == ("e.loss-2.png", b"mine")
+
+
 def test_pretraining_matches_resolutions(tmp_path):
     """At 0.97 µm/px a 96 px crop needs 186 px of a 0.5 µm/px image."""
     options = {"recipe": tiny.recipe("paper-weak-pcam"), "mpp": 0.5, "steps": 1}

@@ -62,3 +62,10 @@ def test_a_path_to_weights_starts_at_the_recipes_file(tmp_path):
     (tmp_path / "weights").mkdir()
     (tmp_path / "own.toml").write_text('base = "quick"\nencoder.backbone = "uni=weights"', encoding="utf-8")
     assert load_recipe(tmp_path / "own.toml").encoder.backbone == f"uni={tmp_path / 'weights'}"
+
+
+def test_a_length_in_epochs_replaces_a_recipes_own_steps(tmp_path):
+    (tmp_path / "mine.toml").write_text('base = "weak"\n[loop]\nepochs = 3', encoding="utf-8")
+    assert load_recipe(tmp_path / "mine.toml").loop.steps_for(128) == 6
+    assert load_recipe("weak", {"loop.epochs": 3}).loop.steps_for(128) == 6
+    assert load_recipe("weak", {"loop.epochs": 3, "loop.steps": 7}).loop.steps_for(128) == 7

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import pandas as pd
 from matplotlib.figure import Figure
 
-from fewpatch.console import counted, log
+from fewpatch.console import counted, format_duration, log
 from fewpatch.errors import FewpatchError, InputError
 from fewpatch.executors import Executor
 from fewpatch.inference.devices import pick_device
@@ -82,7 +82,7 @@ class Planned:
         if self.seconds is None:
             left += ".\nFor an estimate of the time, first finish a run of each method, as with --set first_folds=1"
         elif self.seconds:
-            left += f", in roughly {_format_duration(self.seconds)} for one worker, going by the runs that are done"
+            left += f", in roughly {format_duration(self.seconds)} for one worker, going by the runs that are done"
         return f"{self.design}\n{Table('', grid, '').to_text()}\n{left}."
 
 
@@ -205,10 +205,3 @@ def _write_results(
         )
     ran = sum(run.path in tried for run, _ in finished)
     return Compared(folder, results, scores, answer, cautions, ran, len(failed), tables, methods, draw)
-
-
-def _format_duration(seconds: float) -> str:
-    for unit, size in ("day", 86400), ("hour", 3600), ("minute", 60):
-        if seconds >= 2 * size:
-            return counted(round(seconds / size), unit)
-    return counted(max(1, round(seconds)), "second")

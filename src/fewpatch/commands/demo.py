@@ -21,7 +21,7 @@ NOTICE = (
 SLIDES = {"training": 4, "cohort": 12, "new": 4}
 PATCH_PX = 64
 LABELS_PER_CLASS = 12
-PRETRAINING = {"loop.steps": 60, "loop.learning_rate": 1e-3, "encoder.max_pool": True}
+PRETRAINING = {"loop.steps": 60, "loop.batch": 32}
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,7 @@ def demo(out: PathLike = "fewpatch-demo", *, seed: int = 0, device: str = "auto"
         log.info("1/6 Generating %d tissue-like slides", sum(SLIDES.values()))
         _generate(folder, seed)
         log.info("2/6 pretrain: an encoder, with the slide as the only label")
-        pretrain(
-            training, encoder, backbone="resnet18", patch_size=PATCH_PX, changes=PRETRAINING, seed=seed, device=device
-        )
+        pretrain(training, encoder, patch_size=PATCH_PX, changes=PRETRAINING, seed=seed, device=device)
         log.info("3/6 train: a classifier from %d labels a class", LABELS_PER_CLASS)
         train(
             training,
@@ -69,7 +67,6 @@ def demo(out: PathLike = "fewpatch-demo", *, seed: int = 0, device: str = "auto"
             init=encoder,
             labels_per_class=LABELS_PER_CLASS,
             patch_size=PATCH_PX,
-            changes={"encoder.input_px": (PATCH_PX, PATCH_PX)},
             seed=seed,
             device=device,
         )

@@ -3,38 +3,56 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+import pandas as pd
 
 from fewpatch.console import log
 from fewpatch.model.model import Model
 from fewpatch.patches.field_of_view import FieldOfView
 from fewpatch.patches.loading import Data, open_data
 from fewpatch.patches.options import DataOptions, SlideOptions
+from fewpatch.reports.result import Result
 from fewpatch.storage.files import PathLike
 from fewpatch.training.finetune import ranks
 from fewpatch.training.fit import fit_encoder
-from fewpatch.training.output import model_output
+from fewpatch.training.output import describe_losses, model_output, write_loss_curve
 from fewpatch.training.recipe import Recipe
 from fewpatch.training.start import resolve_recipe
 from fewpatch.training.weak_labels import LabelBy, assign_weak_labels
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 
 @dataclass(frozen=True, eq=False)
-class Pretrained:
-    """`encoder` is a Model with no classes. `label_by` is the weak label that was used."""
+class Pretrained(Result):
+    """`encoder` is a Model with no classes. `label_by` is the weak label that was used.
+
+    `losses` has the loss by step, and `losses_path` is its picture.
+    """
 
     encoder: Model
     path: Path
     label_by: str
+    losses: pd.Series
+    losses_path: Path | None
 
     def summary(self) -> str:
         encoder, made = self.encoder, self.encoder.provenance
         scale = f"{encoder.mpp:g} µm/px" if encoder.mpp else "an unknown µm/px"
         return (
             f"Wrote {self.path}: {made['steps']:,} steps on {encoder.size_px} px crops at {scale}, with each of "
-            f"{made['weak_classes']:,} {self.label_by}s as a class. Final loss {made['loss']:.3f}.\n"
+            f"{made['weak_classes']:,} {self.label_by}s as a class.\n"
+            f"{describe_losses(self.losses, self.losses_path)}\n"
             f"Next: fewpatch train DATA --init {self.path} -o MODEL"
         )
+
+    def plot(self) -> "Figure":
+        """The loss."""
+        from fewpatch.reports import plots
+
+        return plots.plot_losses(self.losses)
 
 
 def pretrain(
@@ -83,6 +101,9 @@ def pretrain(
         if kind == "folder" and label_by == "auto":
             log.warning("Each folder is taken to be one slide. If the folders are classes, give --label-by image.")
         fitted = fit_encoder(patches, chosen, seed=seed, device=mine, checkpoint=checkpoint)
+        assert fitted.log
+        losses_path = None
         if ranks.rank() == 0:
             fitted.model.save(path)
-    return Pretrained(fitted.model, path, kind)
+            losses_path = write_loss_curve(fitted.log.curve, path)
+    return Pretrained(fitted.model, path, kind, fitted.log.curve, losses_path)

@@ -1,6 +1,5 @@
 """`fewpatch train`."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,11 +20,10 @@ from fewpatch.patches.loading import Data, attach_labels, has_features, open_dat
 from fewpatch.patches.options import DataOptions, LabelsOf, SlideOptions
 from fewpatch.reports.citations import cite
 from fewpatch.reports.result import Result
-from fewpatch.storage.files import PathLike, write_csv
-from fewpatch.storage.outputs import remember_content, was_changed
+from fewpatch.storage.files import PathLike
 from fewpatch.training.finetune import ranks
 from fewpatch.training.fit import choose_labels, fit, fit_slide_labels
-from fewpatch.training.output import model_output
+from fewpatch.training.output import describe_losses, model_output, write_label_errors, write_loss_curve
 from fewpatch.training.recipe import Recipe
 from fewpatch.training.start import resolve_recipe
 
@@ -37,7 +35,8 @@ if TYPE_CHECKING:
 class Trained(Result):
     """`doubtful` lists the suspected label errors; `doubtful_path` is where they were written, if any were.
 
-    From labels of slides or patients, `table` has the call on each when it was held out.
+    From labels of slides or patients, `table` has the call on each when it was held out. After fine-tuning, `losses`
+    has the loss by step, and `losses_path` is its picture.
     """
 
     model: Model
@@ -46,6 +45,8 @@ class Trained(Result):
     doubtful: pd.DataFrame | None
     doubtful_path: Path | None
     table: pd.DataFrame | None = None
+    losses: pd.Series | None = None
+    losses_path: Path | None = None
 
     @property
     def methods(self) -> str:
@@ -70,14 +71,18 @@ class Trained(Result):
         if head and self.table is not None:
             wrong = self.table[head.labels_of][self.table["label"] != self.table["predicted"]]
             lines.append(f"Called wrongly when held out: {listed(wrong) or 'none'}.")
+        if self.losses is not None:
+            lines.append(describe_losses(self.losses, self.losses_path))
         if self.doubtful_path and self.doubtful is not None:
             lines.append(f"Suspected label errors ({len(self.doubtful):,}): {self.doubtful_path}")
         return "\n".join([*lines, str(self.estimate or NOT_ESTIMATED)])
 
     def plot(self) -> "Figure":
-        """The held-out calls on slides or patients, or else the count of each class's labels."""
+        """The loss of fine-tuning, the held-out calls on slides or patients, or else the count of labels."""
         from fewpatch.reports import plots
 
+        if self.losses is not None:
+            return plots.plot_losses(self.losses)
         if self.estimate and self.estimate.cohort:
             return plots.plot_confusion(self.estimate.cohort.main.confusion, self.model.classes, "When held out")
         return plots.plot_counts(pd.Series(self.model.provenance["labels"]), "Labels")
@@ -174,21 +179,11 @@ def train(
             fitted = fit(
                 patches, chosen, seed=seed, device=mine, unlabelled=pool, validation=held_out, checkpoint=checkpoint
             )
-        errors_path = None
+        errors_path = losses_path = None
+        losses = fitted.log.curve if fitted.log else None
         if ranks.rank() == 0:
             fitted.model.save(path)
-            errors_path = _write_label_errors(fitted.label_errors, path)
-    return Trained(fitted.model, path, fitted.estimate, fitted.label_errors, errors_path, fitted.held_out)
-
-
-def _write_label_errors(errors: pd.DataFrame | None, model: Path) -> Path | None:
-    """An earlier list is replaced only if nobody has typed in it. Otherwise the new one gets a number."""
-    endings = itertools.chain(["doubtful"], (f"doubtful-{number}" for number in itertools.count(2)))
-    paths = (model.with_name(f"{model.name}.{ending}.csv") for ending in endings)
-    path = next(path for path in paths if not was_changed(path))
-    if errors is None or errors.empty:
-        path.unlink(missing_ok=True)
-        return None
-    write_csv(path, errors)
-    remember_content(path)
-    return path
+            errors_path, losses_path = write_label_errors(fitted.label_errors, path), write_loss_curve(losses, path)
+    return Trained(
+        fitted.model, path, fitted.estimate, fitted.label_errors, errors_path, fitted.held_out, losses, losses_path
+    )

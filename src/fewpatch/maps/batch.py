@@ -1,7 +1,7 @@
 """Scanning a batch of slides into a folder that earlier batches may share. No failure costs a finished scan."""
 
 import shutil
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -127,7 +127,7 @@ def _scan_all(
 ) -> dict[str, Exception]:
     errors = {}
     # Only the outermost bar is drawn, and for one slide the bar of its tiles says more.
-    bar = progress("Scanning slides", len(tasks)) if len(tasks) > 1 else nullcontext(lambda count: None)
+    bar = progress("Scanning slides", len(tasks), bar=len(tasks) > 1)
     with bar as advance, closing(spread(scanner, tasks, executor, device, out)) as results:
         for task, result in results:
             if isinstance(result, Exception):

@@ -16,10 +16,12 @@ _PURPLE = "#5b3f96"
 class Plot(Figure):
     """A matplotlib figure that a notebook shows with no pyplot."""
 
-    def _repr_png_(self) -> bytes:
+    def to_png(self) -> bytes:
         file = io.BytesIO()
         self.savefig(file, format="png", bbox_inches="tight")
         return file.getvalue()
+
+    _repr_png_ = to_png
 
 
 def plot_counts(counts: pd.Series, noun: str) -> Plot:
@@ -58,6 +60,16 @@ def plot_confusion(confusion: Sequence[Sequence[int]], classes: Sequence[str], t
     axes.set_xticks(range(len(classes)), classes, rotation=45, ha="right")
     axes.set_yticks(range(len(classes)), classes)
     axes.set(xlabel="Predicted", ylabel="Label", title=title)
+    return figure
+
+
+def plot_losses(losses: pd.Series) -> Plot:
+    """The training loss, against the steps in its index."""
+    figure = Plot(figsize=(6.4, 3.6), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(losses.index, losses, color=_PURPLE, marker="." if len(losses) < 50 else "")
+    axes.set(xlabel="Step", ylabel="Training loss", xlim=(0, None), ylim=(min(0, losses.min()), None))
+    axes.spines[["top", "right"]].set_visible(False)
     return figure
 
 

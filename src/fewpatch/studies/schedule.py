@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing
 from pathlib import Path
 from typing import TypeVar
 
@@ -53,7 +53,7 @@ def run_all(
     """Do the work, and return why each run that failed did, by its path."""
 
     def perform(description: str, tasks: Sequence[Task]) -> Iterator[tuple[Task, str | None]]:
-        bar = progress(description, len(tasks)) if len(tasks) >= TASKS_FOR_A_BAR else nullcontext(lambda count: None)
+        bar = progress(description, len(tasks), bar=len(tasks) >= TASKS_FOR_A_BAR)
         with bar as advance, closing(spread(operator.call, tasks, executor, device, folder)) as errors:
             for task, error in errors:
                 reason = None if error is None else describe_error(error)

@@ -194,7 +194,7 @@ def record_provenance(recipe: Recipe, init: str, seed: int, training_log: Traini
         del settings["encoder"]
     named = {"recipe_name": recipe.name} if recipe.name in recipe_names() else {}  # a file's name may be private
     made = {"fewpatch": __version__, "recipe": settings, **named, "seed": seed}
-    return made | (asdict(training_log) if training_log else {})
+    return made | ({"steps": training_log.steps, "loss": training_log.losses[-1]} if training_log else {})
 
 
 def record_labels(patches: PatchSet, estimate: Estimate | None) -> dict[str, Any]:

@@ -1,12 +1,16 @@
-"""The file that a training command writes, held from before the work starts until it is stored."""
+"""The file that a training command writes, held until it is stored, and the files that go beside it."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import pandas as pd
+
 from fewpatch.errors import InputError
 from fewpatch.model.model import MODEL_FORMAT
-from fewpatch.storage.outputs import output_file
+from fewpatch.storage.files import write_bytes, write_csv
+from fewpatch.storage.outputs import output_file, remember_content, was_changed
 from fewpatch.training.finetune import ranks
 
 
@@ -30,3 +34,39 @@ def model_output(path: Path, *, encoder: bool, init: Path | None) -> Iterator[Pa
     with output_file(path, "encoder" if encoder else "model", is_of_kind):
         yield checkpoint
         checkpoint.unlink(missing_ok=True)
+
+
+def write_label_errors(errors: pd.DataFrame | None, model: Path) -> Path | None:
+    """Write MODEL.doubtful.csv, if any labels are suspect."""
+    path = _name_companion(model, "doubtful", ".csv")
+    if errors is None or errors.empty:
+        path.unlink(missing_ok=True)
+        return None
+    write_csv(path, errors)
+    remember_content(path)
+    return path
+
+
+def write_loss_curve(losses: pd.Series | None, model: Path) -> Path | None:
+    """Write MODEL.loss.png, if training took steps."""
+    path = _name_companion(model, "loss", ".png")
+    if losses is None:
+        path.unlink(missing_ok=True)
+        return None
+    from fewpatch.reports import plots
+
+    write_bytes(path, plots.plot_losses(losses).to_png())
+    remember_content(path)
+    return path
+
+
+def describe_losses(losses: pd.Series, picture: Path | None) -> str:
+    """One line on how training went."""
+    return f"The loss went from {losses.iloc[0]:.3f} to {losses.iloc[-1]:.3f}. Its curve is in {picture}"
+
+
+def _name_companion(model: Path, kind: str, suffix: str) -> Path:
+    """An earlier file gives way only if nobody has changed it. Otherwise the new one gets a number."""
+    endings = itertools.chain([kind], (f"{kind}-{number}" for number in itertools.count(2)))
+    paths = (model.with_name(f"{model.name}.{ending}{suffix}") for ending in endings)
+    return next(path for path in paths if not was_changed(path))

@@ -118,7 +118,7 @@ def load_recipe(source: PathLike | Recipe, changes: Mapping[str, Any] | None = N
     values = source.model_dump() if isinstance(source, Recipe) else _read_with_base(str(source), Path(), ())
     given = {key: value for key, value in (changes or {}).items() if value is not None}
     origin = f"recipe {source.name if isinstance(source, Recipe) else source}"
-    recipe = validate_settings(Recipe, merge_settings(values, given), origin)
+    recipe = validate_settings(Recipe, _overlay(values, given), origin)
     if values.get("loop") is None and (recipe.loop or recipe.augment != Augmentation()):
         raise InputError(f"{origin}: it keeps the encoder frozen and takes no steps. Use --recipe best to fine-tune.")
     return recipe
@@ -147,4 +147,12 @@ def _read_with_base(name: str, folder: Path, within: tuple[Path, ...]) -> dict[s
         values["init"] = str(path.parent / str(values["init"]))
     values = anchor_weights(values, path.parent)
     base = values.pop("base", None)
-    return values if base is None else merge_settings(_read_with_base(str(base), path.parent, (*within, path)), values)
+    return values if base is None else _overlay(_read_with_base(str(base), path.parent, (*within, path)), values)
+
+
+def _overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The changes over the base. A length in epochs replaces the base's steps, which would otherwise outrank it."""
+    loop = merge_settings({}, changes).get("loop")
+    if isinstance(loop, dict) and "epochs" in loop:
+        base = merge_settings(base, {"loop.steps": None})
+    return merge_settings(base, changes)

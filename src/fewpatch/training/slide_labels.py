@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -102,7 +102,9 @@ def fit_bag_probe(known: FeatureSet, normals: list[int | None], most_folds: int,
     held_out = add_labels(calls, patches.table, bags, head.name_normal(patches.classes))
     cohort, group = score_calls(held_out, patches.classes), "patient" if "patient" in calls else "slide"
     method = f"cross-validated by {group} in {len(folds)} folds"
-    estimate = Estimate(cohort.main.accuracy, cohort.main.balanced_accuracy, len(patches), method, cohort=cohort)
+    main = cohort.main
+    estimate = Estimate(main.accuracy, main.balanced_accuracy, len(patches), method, cohort=cohort)
+    estimate = replace(estimate, interval=main.intervals.accuracy, balanced_interval=main.intervals.balanced_accuracy)
     estimate = estimate.with_caveat(" ".join(cohort.list_cautions()))
     return BagProbe(build_head(projection, classifier, 1), head, estimate, held_out)
 

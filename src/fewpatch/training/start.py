@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from fewpatch.errors import InputError
-from fewpatch.model.encoder import Encoder, EncoderSettings, adapt_encoder, new_encoder
+from fewpatch.model.encoder import USUAL_INPUT_PX, Encoder, EncoderSettings, adapt_encoder, new_encoder
 from fewpatch.model.head import Head, HeadInfo
 from fewpatch.model.leakage_record import LeakageRecord
-from fewpatch.model.model import load_model
+from fewpatch.model.model import Model, load_model
 from fewpatch.model.published import find_preset, find_weights
 from fewpatch.model.stored_features import StoredFeatures, check_has_features
 from fewpatch.patches.field_of_view import FieldOfView
@@ -20,6 +20,7 @@ from fewpatch.storage.files import PathLike
 from fewpatch.training.recipe import Loop, Recipe, load_recipe
 
 MEASURED_PIXELS = 20_000_000
+LEAST_INPUT_PX = 32  # a CNN halves its input five times
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +90,9 @@ def prepare_start(recipe: Recipe, patches: PatchSet, size_px: int, seed: int) ->
     torch.manual_seed(seed)
     if source:
         check_has_features(source.encoder, False)
-        encoder = adapt_encoder(source.encoder, recipe.encoder, size_px, patches.mpp)
+        settings = _keep_magnification(recipe.encoder, source, size_px, patches.mpp)
+        settings = _keep_magnification(recipe.encoder, source, size_px, patches.mpp)
+        encoder = adapt_encoder(source.encoder, settings, size_px, patches.mpp)
     else:
         encoder = new_encoder(recipe.encoder, size_px, pretrained=recipe.init == "imagenet", mpp=patches.mpp)
     if recipe.normalise_by == "data":
@@ -102,6 +105,17 @@ def prepare_start(recipe: Recipe, patches: PatchSet, size_px: int, seed: int) ->
     if source:
         return Start(encoder, "encoder", source.leakage, loop)
     return Start(encoder, recipe.init, LeakageRecord(), loop)
+
+
+def _keep_magnification(settings: EncoderSettings, source: Model, size_px: int, mpp: float | None) -> EncoderSettings:
+    """Unless the recipe sets the input's size, show the network tissue as large as `source` learned it."""
+    if settings.input_px or settings.token_um:
+        return settings
+    learned_px = source.encoder.input_px
+    field_ratio = size_px / source.size_px * (mpp / source.mpp if mpp and source.mpp else 1)
+    least, most = min(learned_px, LEAST_INPUT_PX), max(learned_px, USUAL_INPUT_PX[1])
+    input_px = min(max(round(learned_px * field_ratio), least), most)
+    return settings.model_copy(update={"input_px": (input_px, input_px)})
 
 
 def _measure_colours(patches: PatchSet) -> dict[str, tuple[float, ...]]:

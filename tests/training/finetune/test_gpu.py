@@ -23,7 +23,7 @@ def test_replaying_the_graph_trains_as_plain_steps_do(patches, monkeypatch, name
     graphed = fit(patches, recipe, device="cuda")
     monkeypatch.setattr(step, "WARM_UP_STEPS", 12)
     plain = fit(patches, recipe, device="cuda")
-    assert graphed.log.loss == pytest.approx(plain.log.loss, rel=0.02)
+    assert graphed.log.losses == pytest.approx(plain.log.losses, rel=0.02)
     torch.testing.assert_close(graphed.model.head.weight, plain.model.head.weight, atol=1e-4, rtol=0)
 
 

@@ -92,7 +92,8 @@ def test_a_seed_decides_the_model(patches):
 @pytest.mark.parametrize("name", ["paper-crc", "pi-plus", "best"])
 def test_a_stopped_run_resumes_to_the_same_bits(patches, tmp_path, monkeypatch, name):
     recipe, path = tiny.recipe(name, loop={"steps": 25, "batch": 6}), tmp_path / "checkpoint"
-    unbroken = fit(patches, recipe).model.key()
+    whole = fit(patches, recipe)
+    unbroken = whole.model.key()
     calls, real = itertools.count(), Step.__call__
 
     def stopping(*arguments):
@@ -104,7 +105,9 @@ def test_a_stopped_run_resumes_to_the_same_bits(patches, tmp_path, monkeypatch, 
     monkeypatch.setattr(Step, "__call__", stopping)
     with pytest.raises(KeyboardInterrupt):
         fit(patches, recipe, checkpoint=path)
-    assert fit(patches, recipe, checkpoint=path).model.key() == unbroken
+    resumed = fit(patches, recipe, checkpoint=path)
+    assert (resumed.model.key(), resumed.log) == (unbroken, whole.log)
+    assert resumed.log.curve.index.tolist() == [10, 20, 25]
     assert next(calls) == 14 + 15
 
     path.write_bytes(path.read_bytes()[:-4] + b"oops")
@@ -133,3 +136,9 @@ def test_a_full_gpu_gives_a_remedy(patches, monkeypatch):
     monkeypatch.setattr(loop, "use_device", lambda device, remedy: use_device(torch.device("cuda"), remedy))
     with pytest.raises(FewpatchError, match=r"--set loop\.batch=16"):
         fit(patches, tiny.recipe("paper-crc"))
+
+
+def test_crops_too_small_for_bfloat16_train_as_in_float32(tmp_path):
+    small = load(tiny.write_patches(tmp_path / "small", side=16)[1])
+    recipes = (tiny.recipe("weak", loop={"steps": 2, "precision": precision}) for precision in ("auto", "float32"))
+    assert len({fit(small, recipe).model.key() for recipe in recipes}) == 1

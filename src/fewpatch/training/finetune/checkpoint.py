@@ -10,7 +10,7 @@ from torch import Tensor
 from fewpatch.model.model import to_arrays
 from fewpatch.storage.formats import DamagedFile, FileFormat
 
-CHECKPOINT_FORMAT = FileFormat("checkpoint", 1)
+CHECKPOINT_FORMAT = FileFormat("checkpoint", 2)
 State = dict[str, dict[str, Tensor]]
 
 
@@ -34,4 +34,4 @@ class Checkpoint:
         for full_name, array in arrays.items():
             part, _, name = full_name.partition("/")
             state[part][name] = torch.tensor(array)
-        return state if header["key"] == self.key else None
+        return state if (header["key"], header["version"]) == (self.key, CHECKPOINT_FORMAT.version) else None

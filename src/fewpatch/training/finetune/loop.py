@@ -2,10 +2,11 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -34,7 +35,23 @@ class TrainingLog:
     """How a run of the loop went."""
 
     steps: int
-    loss: float  # the mean over the last few steps
+    losses: list[float]  # the mean of every CHECK_EVERY_STEPS steps, and of any that are left at the end
+
+    @property
+    def curve(self) -> pd.Series:
+        """The losses, by the step at which each was taken."""
+        ends = CHECK_EVERY_STEPS * np.arange(1, len(self.losses) + 1)
+        return pd.Series(self.losses, pd.Index(ends.clip(max=self.steps), name="step"), name="loss")
+
+
+@dataclass(eq=False)
+class _Progress:
+    """What a checkpoint holds besides the weights and the optimiser. `best` are the best epoch's weights."""
+
+    done: int = 0
+    losses: list[float] = field(default_factory=list)
+    best: dict[str, Tensor] = field(default_factory=dict)
+    best_correct: int = -1
 
 
 def learning_rate(loop: Loop, step: int, steps: int, steps_per_epoch: int) -> float:
@@ -73,30 +90,31 @@ def optimise(
         source = BatchSource(patches, network.size_px, loop, settings, seed, device)
         steps = loop.steps_for(len(patches))
         step = Step(network.train(), loop, source.settings, device, steps * source.batch * source.views)
-        first, best, best_correct = _resume(network, step, checkpoint)
+        run = _resume(network, step, checkpoint)
         epoch_steps = max(source.steps_per_epoch, math.ceil(steps / loop.epochs))
-        loss, checked, saved_at = math.nan, first, time.monotonic()
-        dropout_generator = _find_generator(device)
-        with progress("Training", steps, first) as advance:
-            for done, batch in enumerate(source.batches(first, steps), first + 1):
+        saved_at, dropout_generator = time.monotonic(), _find_generator(device)
+        with progress("Training", steps, run.done) as meter:
+            for done, batch in enumerate(source.batches(run.done, steps), run.done + 1):
                 dropout_generator.manual_seed(hash((seed, done, ranks.rank())))
                 step(batch, learning_rate(loop, done - 1, steps, source.steps_per_epoch))
-                advance(1)
+                meter(1)
                 if loop.keep_best_epoch and validation is not None and (done % epoch_steps == 0 or done == steps):
                     correct = _count_correct(network, validation, source.share, device)
-                    if correct > best_correct:
-                        best, best_correct = {k: v.cpu().clone() for k, v in network.state_dict().items()}, correct
+                    if correct > run.best_correct:
+                        run.best = {name: tensor.cpu().clone() for name, tensor in network.state_dict().items()}
+                        run.best_correct = correct
                 if done % CHECK_EVERY_STEPS and done < steps:
                     continue
-                loss, checked = _mean_loss(step, done - checked, done, loop), done
+                run.losses.append(_mean_loss(step, done - run.done, done, loop))
+                run.done, meter.note = done, f"loss {run.losses[-1]:.3f}"
                 if checkpoint and ranks.rank() == 0 and done < steps and time.monotonic() - saved_at >= SAVE_EVERY_S:
-                    checkpoint.save(_gather_state(network, step, best, best_correct, done))
+                    checkpoint.save(_gather_state(network, step, run))
                     saved_at = time.monotonic()
     step.optimiser.zero_grad()
     network.cpu().eval()
-    if best:
-        network.load_state_dict(best)
-    return TrainingLog(steps, loss)
+    if run.best:
+        network.load_state_dict(run.best)
+    return TrainingLog(steps, run.losses)
 
 
 def _find_generator(device: torch.device) -> torch.Generator:
@@ -130,20 +148,21 @@ def _count_correct(network: Network, patches: PatchSet, batch: int, device: torc
     return int(ranks.total(correct))
 
 
-def _gather_state(network: Network, step: Step, best: dict[str, Tensor], best_correct: int, done: int) -> State:
+def _gather_state(network: Network, step: Step, run: _Progress) -> State:
     moments = {f"adam{index}": values for index, values in step.optimiser.state_dict()["state"].items()}
-    counts = {"done": torch.tensor(done), "best_correct": torch.tensor(best_correct)}
-    return {"model": network.state_dict(), "best": best, "counts": counts, **moments}
+    counts = {"done": torch.tensor(run.done), "best_correct": torch.tensor(run.best_correct)}
+    counts["losses"] = torch.tensor(run.losses, dtype=torch.float64)
+    return {"model": network.state_dict(), "best": run.best, "counts": counts, **moments}
 
 
-def _resume(network: Network, step: Step, checkpoint: Checkpoint | None) -> tuple[int, dict[str, Tensor], int]:
-    """Restore any checkpoint. Returns the steps done, and the best epoch's weights and score."""
+def _resume(network: Network, step: Step, checkpoint: Checkpoint | None) -> _Progress:
+    """Restore any checkpoint."""
     state = checkpoint.load() if checkpoint else None
     done = int(state["counts"]["done"]) if state else 0
     if ranks.from_writer(done) != done:
         raise FewpatchError("The ranks see different checkpoints. Put -o on a file system that all nodes share.")
     if state is None:
-        return 0, {}, -1
+        return _Progress()
     network.load_state_dict(state["model"])
     for index, parameter in enumerate(step.optimiser.param_groups[0]["params"]):
         for name, saved in state.get(f"adam{index}", {}).items():
@@ -151,4 +170,5 @@ def _resume(network: Network, step: Step, checkpoint: Checkpoint | None) -> tupl
             like = parameter if name != "step" else parameter.new_zeros(())
             step.optimiser.state[parameter][name] = torch.empty_like(like, requires_grad=False).copy_(saved)
     log.info("Resuming from step %d.", done)
-    return done, state.get("best", {}), int(state["counts"]["best_correct"])
+    counts = state["counts"]
+    return _Progress(done, counts["losses"].tolist(), state.get("best", {}), int(counts["best_correct"]))

@@ -19,6 +19,9 @@ from fewpatch.training.recipe import Augmentation, Loop
 
 WARM_UP_STEPS = 3  # cuDNN and the optimiser allocate in their first steps, which a graph must not record
 COMPILE_FROM_IMAGES = 2_000_000  # compiling takes most of a minute, so only a run of several minutes repays it
+# Below this a CNN's maps can shrink to one pixel before a strided convolution, whose bfloat16 gradient oneDNN then
+# leaves partly unwritten.
+MIN_CPU_BF16_PX = 32
 
 
 class Network(nn.Module):
@@ -33,7 +36,8 @@ class _Loss(nn.Module):
     def __init__(self, network: Network, loop: Loop, augment: Augment, device: torch.device) -> None:
         super().__init__()
         self.encoder, self.head, self.augment, self.loop = network.encoder, network.head, augment, loop
-        self.bf16 = loop.precision == "auto" and has_bf16(device)
+        is_tiny = device.type == "cpu" and network.encoder.input_px < MIN_CPU_BF16_PX
+        self.bf16 = loop.precision == "auto" and has_bf16(device) and not is_tiny
 
     def forward(self, pixels: Tensor, parameters: Tensor, targets: Tensor) -> Tensor:
         images = self.augment(pixels, parameters)

@@ -61,7 +61,7 @@ def fit_classifiers(
     embeddings: Embeddings, patches: PatchSet, settings: ProbeSettings, cs: Sequence[float], pool: Embeddings | None
 ) -> list[Classifier]:
     """As `fit_classifier`, once for each value of `c`. All share one kernel."""
-    with _limit_threads(len(embeddings)):
+    with limit_threads(len(embeddings)):
         return _fit(embeddings, patches, settings, cs, pool)
 
 
@@ -104,7 +104,7 @@ def _fit_logistic_path(
         weight, bias = np.zeros((classes, inputs.shape[1]), np.float32), np.full(classes, ABSENT, np.float32)
         bias[present] = 0
         if len(present) > 1:
-            with _limit_threads(len(inputs)):
+            with limit_threads(len(inputs)):
                 regression.set_params(C=c).fit(inputs, targets, sample_weight=weights)
             fitted = present[-len(regression.coef_) :]  # of two classes, only the second gets weights
             weight[fitted], bias[fitted] = regression.coef_, regression.intercept_
@@ -112,7 +112,7 @@ def _fit_logistic_path(
     return fits
 
 
-def _limit_threads(rows: int) -> AbstractContextManager[object]:
+def limit_threads(rows: int) -> AbstractContextManager[object]:
     """NumPy, SciPy and torch each keep spinning threads. Taking turns on small matrices, they starve each other."""
     limit: AbstractContextManager[object] = _POOLS.limit(limits=1 if rows <= ONE_THREAD_ROWS else None, user_api="blas")
     return limit

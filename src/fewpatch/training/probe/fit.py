@@ -7,14 +7,24 @@ import numpy as np
 import torch
 from scipy.special import softmax
 
-from fewpatch.evaluation.estimate import Estimate, InnerFolds, estimate_accuracy
+from fewpatch.console import progress
+from fewpatch.evaluation.estimate import Estimate, InnerFolds, estimate_from_folds
 from fewpatch.inference.projection import Embeddings, FeatureSet, Projection, collect_features, sample_rows
 from fewpatch.model.head import Head, HeadInfo
 from fewpatch.model.leakage_record import IDS_UNCHECKED, LeakageRecord
 from fewpatch.patches.patchset import PatchSet, Rows
 from fewpatch.patches.readers import join_sets
 from fewpatch.patches.splits import Fold, find_unrelated
-from fewpatch.training.probe.classifier import Classifier, Logits, fit_classifier, fit_classifiers, fit_temperature
+from fewpatch.threads import map_in_threads
+from fewpatch.training.probe.classifier import (
+    ONE_THREAD_ROWS,
+    Classifier,
+    Logits,
+    fit_classifier,
+    fit_classifiers,
+    fit_temperature,
+    limit_threads,
+)
 from fewpatch.training.recipe import ProbeSettings
 from fewpatch.training.start import Start
 
@@ -91,10 +101,19 @@ def cross_validate(
 def _cross_validate_each(
     by_fold: Sequence[Embeddings], patches: PatchSet, folds: list[Fold], settings: ProbeSettings, cs: Sequence[float]
 ) -> list[Logits]:
-    logits = np.zeros((len(cs), len(patches), len(patches.classes)), np.float32)
-    for embeddings, (train, test) in zip(by_fold, folds, strict=True):
+    """Folds are fitted side by side, each on one thread."""
+
+    def score_fold(number: int) -> list[Logits]:
+        embeddings, (train, test) = by_fold[number], folds[number]
         classifiers = fit_classifiers(embeddings[train], patches.take(train), settings, cs, embeddings[len(patches) :])
-        logits[:, test] = [classifier.logits(embeddings[test]) for classifier in classifiers]
+        return [classifier.logits(embeddings[test]) for classifier in classifiers]
+
+    logits = np.zeros((len(cs), len(patches), len(patches.classes)), np.float32)
+    threads = torch.get_num_threads() if len(patches) <= ONE_THREAD_ROWS else 1
+    with limit_threads(len(patches)), progress("Cross-validating", len(folds)) as advance:
+        for (_, test), scores in zip(folds, map_in_threads(score_fold, range(len(folds)), threads), strict=True):
+            logits[:, test] = scores
+            advance(1)
     return list(logits)
 
 
@@ -102,7 +121,7 @@ def assess(logits: Logits, patches: PatchSet, inner: InnerFolds, encoder_leakage
     """Calibrate held-out logits, and estimate the accuracy from them."""
     temperature = fit_temperature(logits, patches.targets)[0]
     probabilities = softmax(logits / temperature, axis=1)
-    estimate = estimate_accuracy(probabilities, patches, inner.method).with_caveat(inner.caveat)
+    estimate = estimate_from_folds(probabilities, patches, inner)
     if encoder_leakage.touches(patches.table):
         estimate = estimate.with_caveat(PRETRAINED_ON_THEM)
     elif encoder_leakage.ids_missing:
