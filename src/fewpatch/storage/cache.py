@@ -1,7 +1,8 @@
 """The folder of results that can be computed again, and its size cap."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -26,9 +27,16 @@ def read(kind: FileFormat, path: Path) -> Arrays:
 
 def write(kind: FileFormat, path: Path, header: Header, arrays: Arrays) -> None:
     """Add a file to the cache, and keep that within its cap."""
-    try:
+    with writing():
         kind.write(path, header, arrays)
         trim(cap_bytes())
+
+
+@contextmanager
+def writing() -> Iterator[None]:
+    """Surround a write to the cache, to turn its failure into a CacheError with the remedy."""
+    try:
+        yield
     except OSError as error:
         raise CacheError(
             f"Embeddings could not be cached in {cache_folder()} ({error.strerror}). "
