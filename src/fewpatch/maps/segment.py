@@ -2,7 +2,7 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import numpy.typing as npt
@@ -21,12 +21,13 @@ from fewpatch.model.token_head import CONTEXT_SQUARES, choose_split, mix_with_ne
 from fewpatch.patches.patchset import Mask
 from fewpatch.patches.sources.slides import lay_grid, tiles_at
 from fewpatch.slides.slide import Slide
-from fewpatch.slides.tiling import Ints, reading_order, to_level0_px
+from fewpatch.slides.tiling import Grid, Ints, reading_order, to_level0_px
 from fewpatch.slides.tissue import NoTissue, Tissue, find_tissue
 from fewpatch.slides.tokens import TokenGrid, Window
 
 TILE_MODEL_SIDE = 10  # a model with no token head fills a grid of this many squares to a tile, to be clipped to tissue
 BLOCK_TOKENS = 512  # the map is made a block at a time, so that memory does not grow with the slide
+CONTEXT_MARGIN = math.ceil(3 * CONTEXT_SQUARES)  # of tokens around a block that bear on it
 _EXTRA_WEIGHT = 1e-3  # an extra tile only fills what no regular one covers
 
 
@@ -40,24 +41,46 @@ class Segmentation:
     runtime: str
 
 
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """The tiles that a map of `tokens` is made from, at `x` and `y` in level-0 pixels, and which tokens are tissue.
+
+    Each tile covers `side` by `side` tokens. An extra one is off the regular grid, and only fills gaps.
+    """
+
+    tokens: TokenGrid
+    side: int
+    on_tissue: Mask
+    x: Ints
+    y: Ints
+    is_extra: Mask
+
+    def take(self, tiles: Ints) -> "Layout":
+        """The same map, from these of its tiles."""
+        return replace(self, x=self.x[tiles], y=self.y[tiles], is_extra=self.is_extra[tiles])
+
+    def join(self, found: Predictions, window: Window) -> npt.NDArray[np.uint8]:
+        """A window of a TissueMap's levels, from the predictions for each tile."""
+        joiner = _Joiner(found, *_find_corners(self.tokens, self.x, self.y), self.is_extra, self.side)
+        return np.asarray(joiner.join(window) * self.on_tissue[window])
+
+
 def lay_tokens(slide: Slide, model: Model) -> TokenGrid:
     """The grid of the model's map on this slide."""
-    extent = slide.stored.extent if slide.stored else to_level0_px(slide, model.size_px, require_mpp(model))
-    side = TILE_MODEL_SIDE
-    if model.token_head:
-        side = model.encoder.token_side * choose_split(model.size_px * require_mpp(model) / model.encoder.token_side)
+    return lay_squares(slide, model.size_px, require_mpp(model), model.encoder.token_side if model.token_head else 0)
+
+
+def lay_squares(slide: Slide, size_px: int, at_mpp: float, token_side: int) -> TokenGrid:
+    """The grid of a map from tiles of `token_side` by `token_side` tokens, or for 0 from whole tiles."""
+    extent = slide.stored.extent if slide.stored else to_level0_px(slide, size_px, at_mpp)
+    side = token_side * choose_split(size_px * at_mpp / token_side) if token_side else TILE_MODEL_SIDE
     return TokenGrid(extent / side, slide.width, slide.height, slide.mpp)
 
 
-def segment_slide(
-    model: Model, slide: Slide, settings: ScanSettings, device: str | torch.device, wanted: Mask | None = None
-) -> Segmentation:
-    """Map the slide's tissue or, with a mask over the grid of `lay_tokens`, only the tissue in that."""
-    grid, tokens = lay_grid(slide, model.size_px, settings.mpp, settings.stride_px), lay_tokens(slide, model)
-    tissue = _find_tissue_and_set_up(model, slide, settings, device)
+def lay_tiles(slide: Slide, grid: Grid, tokens: TokenGrid, tissue: Tissue, wanted: Mask | None = None) -> Layout:
+    """The tiles that map the slide's tissue or, with a mask over `tokens`, only the tissue in that."""
     side, on_tissue = round(grid.extent / tokens.step), tissue.cover(tokens)
     x, y = slide.stored.corners.T if slide.stored else grid.positions(*np.nonzero(tissue.tiles(grid)))
-    del tissue
     if wanted is not None:
         on_tissue &= wanted
         corners = zip(*_find_corners(tokens, x, y), strict=True)
@@ -65,21 +88,28 @@ def segment_slide(
         x, y = x[touching], y[touching]
     extra_x, extra_y = (x[:0], y[:0]) if slide.stored else _place_extra_tiles(tokens, side, on_tissue, x, y)
     is_extra = np.arange(len(x) + len(extra_x)) >= len(x)
-    x, y = np.concatenate([x, extra_x]), np.concatenate([y, extra_y])
-    if not len(x) or not on_tissue.any():
+    return Layout(tokens, side, on_tissue, np.concatenate([x, extra_x]), np.concatenate([y, extra_y]), is_extra)
+
+
+def segment_slide(
+    model: Model, slide: Slide, settings: ScanSettings, device: str | torch.device, wanted: Mask | None = None
+) -> Segmentation:
+    """Map the slide's tissue or, with a mask over the grid of `lay_tokens`, only the tissue in that."""
+    grid, tokens = lay_grid(slide, model.size_px, settings.mpp, settings.stride_px), lay_tokens(slide, model)
+    layout = lay_tiles(slide, grid, tokens, _find_tissue_and_set_up(model, slide, settings, device), wanted)
+    if not len(layout.x) or not layout.on_tissue.any():
         raise NoTissue(slide.path)
-    order = reading_order(slide, x, y, grid.extent / model.size_px)
-    x, y, is_extra = x[order], y[order], is_extra[order]
+    layout = layout.take(reading_order(slide, layout.x, layout.y, grid.extent / model.size_px))
+    x, y = layout.x, layout.y
     found = classify(model, tiles_at(slide, x, y, model.size_px, settings.mpp), device, settings.precision, tokens=True)
     levels = np.zeros((len(model.classes) + 1, *tokens.shape), np.uint8)
-    joiner = _Joiner(found, *_find_corners(tokens, x, y), is_extra, side)
     for window in split_blocks(tokens.shape, BLOCK_TOKENS):
-        if on_tissue[window].any():
-            levels[:, window[0], window[1]] = joiner.join(window) * on_tissue[window]
+        if layout.on_tissue[window].any():
+            levels[:, window[0], window[1]] = layout.join(found, window)
     if slide.stored and not levels.any():  # its tiles all lie where no tissue was found
         raise NoTissue(slide.path)
     kept = np.lexsort((x, y))
-    kept = kept[found.valid[kept] & ~is_extra[kept]]
+    kept = kept[found.valid[kept] & ~layout.is_extra[kept]]
     x, y = x[kept], y[kept]
     rows, columns = grid.find_nearest(x, y)
     tiles = Heatmap(grid, model.classes, rows, columns, found.probabilities[kept], found.unfamiliar[kept], (x, y))
@@ -130,7 +160,7 @@ class _Joiner:
 
     def join(self, window: Window) -> npt.NDArray[np.uint8]:
         """The levels of one block of the map, (classes + 1, rows, columns). They are 0 where no tile could be read."""
-        classes, margin = self.found.probabilities.shape[1], math.ceil(3 * CONTEXT_SQUARES)
+        classes, margin = self.found.probabilities.shape[1], CONTEXT_MARGIN
         values, known = self._average_tiles(window, margin)
         logits = values[..., :classes]
         if self.found.tokens is not None:

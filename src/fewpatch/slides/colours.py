@@ -3,7 +3,7 @@
 import colorsys
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -27,6 +27,11 @@ def class_colours(n: int) -> list[Colour]:
 STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]], dtype=np.float32)
 
 
+def is_distinct(colour: Colour, others: Iterable[Colour]) -> bool:
+    """Whether a colour can be told from each of the others."""
+    return all(math.dist(colour, other) > _DISTINCT for other in others)
+
+
 def choose_colours(classes: Sequence[str], own: Mapping[str, Colour]) -> dict[str, Colour]:
     """A colour for each class: its `own`, unless another class has the same, else one of the palette that is free."""
     counts = Counter(own[name] for name in classes if name in own)
@@ -34,10 +39,6 @@ def choose_colours(classes: Sequence[str], own: Mapping[str, Colour]) -> dict[st
     palette = class_colours(2 * len(classes))
     for number, name in enumerate(classes):
         if name not in colours:
-            free = (
-                colour
-                for colour in palette[number:] + palette
-                if all(math.dist(colour, used) > _DISTINCT for used in colours.values())
-            )
+            free = (colour for colour in palette[number:] + palette if is_distinct(colour, colours.values()))
             colours[name] = next(free, palette[number])
     return {name: colours[name] for name in classes}

@@ -58,7 +58,7 @@ def format_area(
     measurements: Mapping[str, float] | None = None,
     origin: Sequence[float] = (0, 0),
 ) -> str:
-    """One area as an annotation. Measurements that are not finite are left out.
+    """One area, line or point as an annotation. Measurements that are not finite are left out.
 
     A `predicted` area has the class `<label>: predicted`, which is never read as a label. It is locked, so that a
     correction with the brush starts a new annotation.
@@ -72,7 +72,9 @@ def format_area(
     }
     # QuPath 0.4 and 0.5 throw on a MultiPolygon of one part, and later versions may on an invalid outline.
     valid = geometry if geometry.is_valid else shapely.make_valid(geometry, method="structure")
-    outline = shapely.to_geojson(shapely.transform(keep_areas(valid), lambda xy: xy - origin))
+    outline = shapely.to_geojson(
+        shapely.transform(keep_areas(valid) if geometry.area else valid, lambda xy: xy - origin)
+    )
     outline = outline.replace(".0,", ",").replace(".0]", "]")  # a fifth of the file
     stated = {key: value for key, value in properties.items() if value}
     return f'{{"type":"Feature","geometry":{outline},"properties":{_to_json(stated)}}}'

@@ -1,8 +1,9 @@
 """Fitting the token head, from outlines, clicks and whole-patch labels together."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import numpy.typing as npt
@@ -13,7 +14,14 @@ from scipy.special import log_softmax
 from fewpatch.console import progress
 from fewpatch.inference.augmented_copies import augment_copies
 from fewpatch.inference.features import Features, stream_tokens
-from fewpatch.inference.projection import FITTED_ROWS, Embeddings, FeatureSet, ProjectionSettings, fit_projection
+from fewpatch.inference.projection import (
+    FITTED_ROWS,
+    Embeddings,
+    FeatureSet,
+    Projection,
+    ProjectionSettings,
+    fit_projection,
+)
 from fewpatch.model.encoder import Encoder
 from fewpatch.model.pixels import undo_symmetry
 from fewpatch.model.token_head import TokenHead, add_context
@@ -35,6 +43,8 @@ PENALTY_C = 40  # scikit-learn's C, times the root of the weight of all labels
 CALIBRATION_FOLDS = 3
 _PROJECTION = ProjectionSettings(dimensions=384)
 
+TokenSource = Callable[[PatchSet], Iterator[torch.Tensor | None]]
+
 
 @dataclass(frozen=True, eq=False)
 class _Examples:
@@ -45,10 +55,22 @@ class _Examples:
     groups: npt.NDArray[np.str_]
 
 
-def fit_token_head(encoder: Encoder, known: FeatureSet, patches: PatchSet, device: torch.device) -> TokenHead | None:
-    """None for an encoder with no spatial features. `known` has the features of some or all of the labelled patches."""
+def encode_tokens(encoder: Encoder, device: torch.device, patches: PatchSet) -> Iterator[torch.Tensor | None]:
+    """As `stream_tokens`, in float16, so that a head is the same whether or not its tokens were kept in between."""
+    for tokens in stream_tokens(encoder, patches, device):
+        yield None if tokens is None else tokens.clamp(-FLOAT16_MAX, FLOAT16_MAX).half()
+
+
+def fit_token_head(
+    encoder: Encoder, known: FeatureSet, patches: PatchSet, device: torch.device, source: TokenSource | None = None
+) -> TokenHead | None:
+    """None for an encoder with no spatial features. `known` has the features of some or all of the labelled patches.
+
+    A `source` stands in for `encode_tokens`, to keep tokens from one fit to the next.
+    """
     if not encoder.token_side:
         return None
+    source = source or partial(encode_tokens, encoder, device)
     on_slides = patches.table.groupby("slide_key").indices
     drawn = [
         labels.within(patches.table.iloc[on_slides[labels.slide.key]])
@@ -57,23 +79,45 @@ def fit_token_head(encoder: Encoder, known: FeatureSet, patches: PatchSet, devic
     ]
     rows = _find_whole_patches(known.patches, drawn, patches.classes)
     whole = known.patches.take(rows).with_classes(patches.classes)
-    means = _gather_means(encoder, known, rows, whole) if encoder.token_columns else _find_means(encoder, whole, device)
-    sure = _join([means, *_gather_tokens(encoder, drawn, patches, device)])
+    means = _gather_means(encoder, known, rows, whole) if encoder.token_columns else _find_means(encoder, whole, source)
+    sure = _join([means, *_gather_tokens(encoder, drawn, patches, source)])
     if not sure.weights.sum(0).all():  # a class has neither a token nor a whole patch
         return None
-    examples = _join([sure, *_gather_bags(encoder, whole, device)])
+    examples = _join([sure, *_gather_bags(encoder, whole, source)])
     pairs, weights, first = examples.pairs, examples.weights, len(sure.pairs)
-    copied = np.flatnonzero((pairs[:, 0] != pairs[:, 1]).any(1))
-    projection = fit_projection(pairs[:, 0], pairs[copied[:: max(len(copied) // FITTED_ROWS, 1)]], _PROJECTION)
+    projection = fit_token_projection(pairs)
     projected = (torch.from_numpy(pairs).float() - projection.centre) @ projection.matrix
     scale = float(projected[:first].norm(dim=2).mean().clamp_min(1e-8))
     embeddings = projected.numpy() / scale
     if first < len(pairs):
-        weight, bias = _fit_weighted(embeddings[:first], _balance(sure.weights))
+        weight, bias = _fit_weighted(embeddings[:first], balance_classes(sure.weights))
         weights[first:] = _keep_likelier_half(weights[first:], embeddings[first:, 0] @ weight.T + bias)
-    weight, bias = _fit_calibrated(embeddings, _balance(weights), examples.groups, first)
+    weight, bias = _fit_calibrated(embeddings, balance_classes(weights), examples.groups, first)
     matrix = projection.matrix @ torch.from_numpy(weight.T / scale)
     return TokenHead(matrix, torch.from_numpy(bias) - projection.centre @ matrix)
+
+
+def fit_token_projection(pairs: Features) -> Projection:
+    """Learn from tokens beside their augmented copies, (n, 2, width). A token with no copy stands twice."""
+    copied = np.flatnonzero((pairs[:, 0] != pairs[:, 1]).any(1))
+    return fit_projection(pairs[:, 0], pairs[copied[:: max(len(copied) // FITTED_ROWS, 1)]], _PROJECTION)
+
+
+def pair_tokens(plain: torch.Tensor, rotated: torch.Tensor, patches: PatchSet) -> Features:
+    """One tile's tokens, and those of its first augmented copy, in their context: (tokens, 2, width)."""
+    upright = undo_symmetry(rotated[None], 1)[0]
+    return _add_context(torch.cat([plain, upright]), patches).reshape(-1, 2, len(plain))
+
+
+def weigh_tokens(
+    labels: SlideLabels, corner: tuple[int, int], side: int, classes: Sequence[str], rng: np.random.Generator
+) -> Shares:
+    """(tokens, classes) for the tile at a level-0 corner. With n labelled tokens it weighs √n: neighbours say much
+    the same thing.
+    """
+    grid = TokenGrid(labels.extent / side, labels.extent, labels.extent, labels.slide.mpp, corner)
+    shares = labels.cover(grid, classes).reshape(len(classes), -1).T
+    return _thin_tokens(shares, rng) / math.sqrt(max(shares.sum(), 1))
 
 
 def _join(parts: Sequence[_Examples]) -> _Examples:
@@ -110,14 +154,14 @@ def _gather_means(encoder: Encoder, known: FeatureSet, rows: Rows, whole: PatchS
     )
 
 
-def _find_means(encoder: Encoder, whole: PatchSet, device: torch.device) -> _Examples:
+def _find_means(encoder: Encoder, whole: PatchSet, source: TokenSource) -> _Examples:
     """As `_gather_means`, where the features are a class token alone, so that some patches must be encoded again."""
     whole = _choose_bags(whole)
     pairs = np.zeros((len(whole), 2, encoder.token_width), np.float16)
     for place, version in enumerate([whole, augment_copies(whole, 1)] if len(whole) else []):
-        for row, tokens in enumerate(stream_tokens(encoder, version, device)):
+        for row, tokens in enumerate(source(version)):
             if tokens is not None:
-                pairs[row, place] = tokens.mean((1, 2)).clamp(-FLOAT16_MAX, FLOAT16_MAX).numpy()
+                pairs[row, place] = tokens.float().mean((1, 2)).numpy()
     return _Examples(pairs, _weigh_patches(whole), _name_groups(whole.table))
 
 
@@ -127,13 +171,13 @@ def _choose_bags(whole: PatchSet) -> PatchSet:
     return whole.take(np.sort(turns.sort_values(kind="stable").index[:MAX_BAGS]))
 
 
-def _gather_bags(encoder: Encoder, whole: PatchSet, device: torch.device) -> Iterator[_Examples]:
+def _gather_bags(encoder: Encoder, whole: PatchSet, source: TokenSource) -> Iterator[_Examples]:
     """TOKENS_PER_TILE tokens from each of some whole patches. Half of a patch's tokens weigh as much as it does."""
     if not len(whole):
         return
     whole = _choose_bags(whole)
     side, rng = encoder.token_side, np.random.default_rng(0)
-    bags = zip(stream_tokens(encoder, whole, device), _weigh_patches(whole), _name_groups(whole.table), strict=True)
+    bags = zip(source(whole), _weigh_patches(whole), _name_groups(whole.table), strict=True)
     for tokens, weights, group in bags:
         if tokens is not None:
             chosen = _add_context(tokens, whole)[np.resize(rng.permutation(side**2), TOKENS_PER_TILE)]
@@ -150,18 +194,18 @@ def _keep_likelier_half(weights: Shares, logits: Embeddings) -> Shares:
 
 def _add_context(tokens: torch.Tensor, patches: PatchSet) -> Features:
     """One tile's (width, side, side) tokens as rows, each mixed with its neighbours as it will be in a scan."""
-    mixed = add_context(tokens.permute(1, 2, 0).numpy(), patches.size_px * (patches.mpp or 0))
+    mixed = add_context(tokens.permute(1, 2, 0).float().numpy(), patches.size_px * (patches.mpp or 0))
     return mixed.reshape(-1, len(tokens)).clip(-FLOAT16_MAX, FLOAT16_MAX).astype(np.float16)
 
 
 def _gather_tokens(
-    encoder: Encoder, drawn: list[SlideLabels], patches: PatchSet, device: torch.device
+    encoder: Encoder, drawn: list[SlideLabels], patches: PatchSet, source: TokenSource
 ) -> Iterator[_Examples]:
-    """Tokens under the shapes. A tile with n labelled tokens weighs √n: neighbours say much the same thing."""
+    """Tokens under the shapes."""
     places = [labels.list_tiles().assign(owner=owner) for owner, labels in enumerate(drawn) if labels.shapes]
     if not places or patches.mpp is None:
         return
-    chosen = _choose_tiles(pd.concat(places, ignore_index=True))
+    chosen = choose_tiles(pd.concat(places, ignore_index=True), MAX_TILES)
     on_slides = chosen.groupby("owner")
     tiles = join_sets(
         [patches_at(drawn[owner].slide, own["x"], own["y"], patches.size_px, patches.mpp) for owner, own in on_slides]
@@ -169,28 +213,23 @@ def _gather_tokens(
     ids = patches.table.drop_duplicates("slide_key").set_index("slide_key").loc[tiles.table["slide_key"]]
     groups = _name_groups(ids.assign(key=tiles.table["key"].to_numpy()))
     side, rng = encoder.token_side, np.random.default_rng(0)
-    streams = (stream_tokens(encoder, version, device) for version in (tiles, augment_copies(tiles, 1)))
+    streams = source(tiles), source(augment_copies(tiles, 1))
     with progress("Embedding tokens", len(tiles)) as advance:
         for place, group, plain, rotated in zip(chosen.itertuples(), groups, *streams, strict=True):
             advance(1)
             if plain is None or rotated is None:
                 continue
-            labels = drawn[place.owner]
-            grid = TokenGrid(labels.extent / side, labels.extent, labels.extent, labels.slide.mpp, (place.x, place.y))
-            shares = labels.cover(grid, patches.classes).reshape(len(patches.classes), -1).T
-            weights = _thin_tokens(shares, rng) / math.sqrt(max(shares.sum(), 1))
+            weights = weigh_tokens(drawn[place.owner], (place.x, place.y), side, patches.classes, rng)
             rows = np.union1d(np.flatnonzero(weights.any(1)), rng.integers(side**2, size=UNLABELLED_PER_TILE))
-            upright = undo_symmetry(rotated[None], 1)[0]
-            pairs = _add_context(torch.cat([plain, upright]), patches).reshape(side**2, 2, -1)[rows]
-            yield _Examples(pairs, weights[rows], np.full(len(rows), group))
+            yield _Examples(pair_tokens(plain, rotated, patches)[rows], weights[rows], np.full(len(rows), group))
 
 
-def _choose_tiles(places: pd.DataFrame) -> pd.DataFrame:
-    """At most MAX_TILES, slide by slide. Classes take turns, within them slides, and within those regions."""
+def choose_tiles(places: pd.DataFrame, most: int) -> pd.DataFrame:
+    """At most so many, slide by slide. Classes take turns, within them slides, and within those regions."""
     places = places.sample(frac=1, random_state=0)
     for level in ["label", "owner", "region"], ["label", "owner"], ["label"]:
         places = places.iloc[np.argsort(places.groupby(level).cumcount().to_numpy(), kind="stable")]
-    return places.drop_duplicates(["owner", "x", "y"]).head(MAX_TILES).sort_values(["owner", "y", "x"])
+    return places.drop_duplicates(["owner", "x", "y"]).head(most).sort_values(["owner", "y", "x"])
 
 
 def _thin_tokens(shares: Shares, rng: np.random.Generator) -> Shares:
@@ -208,7 +247,7 @@ def _name_groups(table: pd.DataFrame) -> npt.NDArray[np.str_]:
     return np.asarray(groups if groups.nunique() >= CALIBRATION_FOLDS else table["key"], str)
 
 
-def _balance(weights: Shares) -> Shares:
+def balance_classes(weights: Shares) -> Shares:
     """The same total, shared equally among the classes."""
     return np.asarray(weights / weights.sum(0) * weights.sum() / weights.shape[1])
 
@@ -234,7 +273,7 @@ def _fit_calibrated(
             logits[test] = embeddings[rows[test], 0] @ weight.T + bias
         # Drawn by weight, so that the probabilities take all classes to be equally common, as the fit does.
         count = np.count_nonzero(rows < sure)
-        chances = _balance(weights[:sure])[rows[:count], targets[:count]].astype(float)
+        chances = balance_classes(weights[:sure])[rows[:count], targets[:count]].astype(float)
         drawn = np.random.default_rng(0).choice(count, count, p=chances / chances.sum())
         temperature = fit_temperature(logits[drawn], targets[drawn])[0]
     weight, bias = _fit_weighted(embeddings, weights)
