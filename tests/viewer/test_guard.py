@@ -9,6 +9,9 @@ from fewpatch.viewer.guard import MAX_REQUEST_BYTES
 from fewpatch.viewer.routes import make_app
 from fewpatch.viewer.server import listen
 
+ADD = {"id": "1", "tab": "1", "kind": "add", "name": "new"}
+STROKE = {"slide": 0, "path": [[90, 90]], "widthUm": 10, "target": 0}
+
 
 @pytest.fixture(scope="module")
 def viewer(tmp_path_factory):
@@ -36,8 +39,8 @@ def test_every_route_needs_the_token(viewer, query):
     [{"Host": "other.test"}, {"Host": "localhost.other.test"}, {"Origin": "http://127.0.0.1:1"}, {"Origin": "null"}],
 )
 def test_another_host_or_origin_is_refused_even_with_the_token(viewer, headers):
-    assert viewer.http.post("/api/classes", json={"name": "new"}, headers=headers).status_code == 403
-    assert viewer.session.labels.now.classes == ("a", "b")
+    assert viewer.http.post("/api/changes", json=ADD, headers=headers).status_code == 403
+    assert viewer.session.history.now.classes.names == ("a", "b")
 
 
 def test_the_page_has_a_strict_policy_and_sets_no_cookie(viewer):
@@ -64,21 +67,29 @@ def test_nothing_else_is_served(viewer, path):
 
 
 @pytest.mark.parametrize(
-    ("path", "body"),
+    ("kind", "fields"),
     [
-        *(("actions", {"kind": "label", "target": 0, "rows": rows}) for rows in ([], [-1], [10**30], [0] * 100_001)),
-        *(
-            ("actions", {"kind": kind, "target": t, "rows": [0]})
-            for kind, t in [("label", 2), ("label", None), ("skip", 0)]
-        ),
-        *(("classes", {"name": name}) for name in (" ", " A ", "x" * 101, "Ignore*", "a\0b")),
-        ("classes", {"name": "c", "target": 5}),
+        *(("label", {"target": 0, "rows": rows}) for rows in ([], [-1], [10**30], [0] * 100_001)),
+        *((kind, {"target": target, "rows": [0]}) for kind, target in [("label", 2), ("label", None), ("skip", 0)]),
+        *(("add", {"name": name}) for name in (" ", ":", " A ", "x" * 101, "Ignore*", "a\0b", "a: predicted")),
+        *(("paint", STROKE | wrong) for wrong in ({"slide": 1}, {"path": []}, {"path": [[1e30, 0]]}, {"widthUm": 0})),
+        ("rename", {"name": "c", "target": 5}),
+        ("rename", {"name": "B", "target": 0}),
+        ("merge", {"target": 0, "into": 0}),
+        ("merge", {"target": 0}),
+        ("other", {}),
     ],
 )
-def test_a_bad_request_gets_a_reason_and_changes_nothing(viewer, path, body):
-    reply = viewer.http.post(f"/api/{path}", json=body)
+def test_a_bad_change_gets_a_reason_and_changes_nothing(viewer, kind, fields):
+    reply = viewer.send(kind, **fields)
     assert 400 <= reply.status_code < 500 and reply.json()["detail"].endswith(".")
-    assert viewer.session.labels.now.version == 0
+    assert viewer.session.history.now.version == 0
+
+
+@pytest.mark.parametrize(("path", "token", "words"), [("/", "old", "out of date"), ("/labels", None, "no such page")])
+def test_an_old_address_gives_a_plain_page(viewer, path, token, words):
+    reply = viewer.http.get(path, params={"token": token} if token else None)
+    assert reply.headers["content-type"].startswith("text/html") and words in reply.text
 
 
 @pytest.mark.parametrize(
@@ -86,7 +97,7 @@ def test_a_bad_request_gets_a_reason_and_changes_nothing(viewer, path, body):
 )
 def test_a_large_body_is_refused_before_it_is_sent(viewer, header, status):
     connection = http.client.HTTPConnection(viewer.origin.removeprefix("http://"), timeout=10)
-    connection.putrequest("POST", f"/api/classes?{viewer.http.params}")
+    connection.putrequest("POST", f"/api/changes?{viewer.http.params}")
     connection.putheader(*header)
     connection.endheaders()
     assert connection.getresponse().status == status

@@ -10,7 +10,8 @@ from viewing import opened
 
 from fewpatch.commands.load import load
 from fewpatch.errors import InputError
-from fewpatch.viewer import labels, session
+from fewpatch.viewer import session
+from fewpatch.viewer.labels import snapshot
 
 
 @pytest.mark.slow
@@ -47,14 +48,14 @@ def test_annotations_are_neither_doubled_nor_restored_over_a_correction(tmp_path
         assert sorted(expected.values()) == ["a"] * 20 + ["b"] * 24
         viewer.label("b", viewer.row(64, 64))
         viewer.label(None, viewer.row(192, 64))
-        viewer.post(f"actions/{viewer.label('a', viewer.row(224, 64))}/undo")
-        viewer.post("classes", name="tumour", target=0)
-        viewer.post("classes", name="a")
+        viewer.undo(viewer.label("a", viewer.row(224, 64)))
+        viewer.change("rename", name="tumour", target=0)
+        viewer.change("add", name="a")
     expected = {key: name.replace("a", "tumour") for key, name in expected.items()} | {"one.tif@64,64": "b"}
     del expected["one.tif@192,64"]
     with opened(slide) as viewer:
         assert viewer.labels() == expected
-        assert viewer.session.labels.now.classes == ("tumour", "b", "a")
+        assert viewer.session.history.now.classes.names == ("tumour", "b", "a")
     with opened(slide, size_px=64) as viewer:
         found = viewer.labels()
         assert found["one.tif@48,48"] == "b" and found["one.tif@128,64"] == "tumour"
@@ -79,7 +80,7 @@ def test_undoing_an_older_action_leaves_a_newer_one(slides):
     with opened(slides) as viewer:
         first = viewer.label("purple", viewer.row(64, 64), viewer.row(96, 64))
         viewer.label("pink", viewer.row(64, 64))
-        viewer.post(f"actions/{first}/undo")
+        viewer.undo(first)
         assert viewer.labels() == {"one.tif@64,64": "pink"}
 
 
@@ -87,7 +88,7 @@ def test_a_label_that_the_store_refuses_is_not_shown(slides):
     with opened(slides) as viewer:
         viewer.label("purple", 0)
         shutil.move(slides / session.PROJECT / session.STORE, slides / "elsewhere")
-        reply = viewer.http.post("/api/actions", json={"kind": "label", "target": 0, "rows": [1]})
+        reply = viewer.send("label", target=0, rows=[1])
         assert reply.status_code == 500 and "labels.sqlite" in reply.json()["detail"]
         assert len(viewer.labels()) == 1
 
@@ -109,10 +110,10 @@ def test_labels_of_read_only_data_go_to_the_data_folder_and_stay_there(slides, t
 
 
 def test_past_the_limit_classes_share_the_fit_and_a_click_is_in_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(labels, "MAX_FITTED_LABELS", 6)
+    monkeypatch.setattr(snapshot, "MAX_FITTED_LABELS", 6)
     with opened(made_slides.annotated_slide(tmp_path / "one.tif")) as viewer:
         viewer.label("b", row := viewer.row(64, 64))
-        now = viewer.session.labels.now
+        now = viewer.session.history.now
         assert now.training[0] == row and np.bincount(now.targets[now.training]).tolist() == [3, 3]
 
 

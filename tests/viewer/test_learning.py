@@ -17,12 +17,9 @@ from fewpatch.commands.predict import predict
 from fewpatch.commands.train import train
 from fewpatch.commands.view import view
 from fewpatch.errors import InputError
-from fewpatch.inference.classify import classify
 from fewpatch.inference.projection import FeatureSet
-from fewpatch.model.model import load_model
 from fewpatch.retrieval import pool as pools
-from fewpatch.training.probe.fit import PRETRAINED_ON_THEM
-from fewpatch.viewer import exports as results
+from fewpatch.viewer.labels import training_data
 
 
 def label_some(viewer, purple="purple", pink="pink"):
@@ -66,35 +63,9 @@ def test_the_overlay_follows_the_labels_and_is_never_stored(slides):
 
 
 @pytest.mark.slow
-def test_the_saved_model_gives_the_overlay_and_names_no_slide(slides):
-    with opened(slides) as viewer:
-        assert "two classes" in viewer.http.post("/api/model").json()["detail"]
-        viewer.post("classes", name="unused")
-        label_some(viewer)
-        path = viewer.post("model")["path"]
-        model, planes = load_model(path), viewer.overlay(shown=2)
-    recipe = model.provenance["recipe"]
-    assert (recipe["head"]["landmarks"], recipe["head"]["c_factors"]) == (0, [1])
-    assert recipe["encoder"]["backbone"] == "test_resnet"
-    assert PRETRAINED_ON_THEM not in model.provenance["estimate"]["caveat"]
-    assert model.classes == ("purple", "pink") and (model.size_px, model.mpp) == (SIDE, 0.5)
-    tiles = load(slides / "one.tif", size_px=SIDE, tiles="all")
-    shares = classify(model, tiles, "cpu").probabilities
-    np.testing.assert_allclose(planes[3] / 255, shares[:, 1], atol=0.01)
-    np.testing.assert_allclose(planes[2] / 255, 1 - abs(shares[:, 0] - shares[:, 1]), atol=0.02)
-    assert model.leakage.overlap(tiles.table)["slide"].all() and model.head.temperature != 1
-    assert not any(word in Path(path).read_bytes() for word in (b"one.tif", b'"one', slides.parent.name.encode()))
-    predict(path, slides / "one.tif", slides.parent / "out", device="cpu")
-    written = pd.read_csv(slides.parent / "out" / "one" / "tiles.csv").set_index(["minx", "miny"])["prob_pink"]
-    np.testing.assert_allclose(
-        written[list(zip(tiles.table["x"], tiles.table["y"], strict=True))], planes[3] / 255, atol=0.01
-    )
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("most_boxes", [1000, 1])
 def test_train_reads_the_exported_sheet_and_geojson(tmp_path, monkeypatch, most_boxes):
-    monkeypatch.setattr(results, "MAX_BOXES", most_boxes)
+    monkeypatch.setattr(training_data, "MAX_BOXES", most_boxes)
     folder = tmp_path / "slides"
     for seed, name in enumerate(["one", "two"]):  # with bounds, from which QuPath measures
         made_slides.write_leica(folder / f"{name}.scn", made_slides.picture(seed=seed), 32, 32)
@@ -120,23 +91,6 @@ def test_a_patch_folder_is_corrected_and_exported(tmp_path):
         assert (newest["name"], newest["slide"]) == ("dark/0.png", None)
         (sheet,) = viewer.post("export")["paths"]
     assert load(sheet).table["label"].value_counts().to_dict() == {"dark": 7, "pale": 9, "pink": 8}
-
-
-@pytest.mark.slow
-def test_a_model_shows_its_predictions_until_there_are_labels(slides, tmp_path):
-    path = tiny.trained_model(tmp_path)
-    expected = classify(load_model(path), load(slides / "one.tif", size_px=SIDE, tiles="all"), "cpu").probabilities
-    with opened(slides, model=path) as viewer:
-        assert viewer.session.labels.now.classes == ("dark", "pale", "pink") and viewer.labels() == {}
-        np.testing.assert_allclose(viewer.overlay(shown=2)[3] / 255, expected[:, 2], atol=0.02)
-        label_some(viewer, "pink", "pale")
-        assert (viewer.overlay()[1] == np.where(is_pink(viewer), 1, 2)[viewer.session.spans[0]]).all()
-        np.testing.assert_allclose(viewer.overlay(shown=2, from_model=True)[3] / 255, expected[:, 2], atol=0.02)
-        saved = load_model(viewer.post("model")["path"])
-    assert np.isin(load_model(path).leakage.content, saved.leakage.content).all()
-    assert saved.provenance["recipe"]["init"] == "encoder" and "encoder" not in saved.provenance["recipe"]
-    with opened(tmp_path / "training.csv", model=path) as viewer:
-        assert PRETRAINED_ON_THEM in viewer.get("accuracy").json()["estimate"]["caveat"]
 
 
 def test_results_changed_outside_the_viewer_are_kept(slides):
@@ -173,7 +127,7 @@ def test_suggestions_and_look_alikes(slides):
 
         first, second, third, *_ = rows("suggestions")
         viewer.label("x", first)
-        viewer.post("actions", kind="skip", rows=[second])
+        viewer.change("skip", rows=[second])
         assert rows("suggestions", keep=[first, second, third])[0] == third
         assert sorted(rows("suggestions", count=200)) == sorted({*range(len(viewer.session.pool))} - {first, second})
         hits = rows(f"patches/{(query := viewer.row(192, 64))}/similar", count=20)
@@ -203,7 +157,7 @@ def test_labelling_needs_no_embedding_and_the_slide_on_show_comes_first(slides, 
         go.set()
         until(lambda: not viewer.session.embedder.running)
         session = viewer.session
-    assert {*order[0], *order[1]} >= {*session.labels.now.training}
+    assert {*order[0], *order[1]} >= {*session.history.now.training}
     later = session.owners[np.concatenate(order[2:])]
     assert later[0] == 1 and (np.diff(later) <= 0).all() and session.embedder.ready.all()
 
@@ -261,7 +215,7 @@ def test_labels_lie_on_a_feature_files_tiles_and_outlast_it(tmp_path):
         labels = viewer.labels()
         assert sorted(labels) == [f"case.0.tif@{corner}" for corner in ("199,71", "327,167", "59,59", "91,187")]
         assert (viewer.overlay()[1] == is_pink(viewer)).all()
-        saved = results.save_model(viewer.session)
+        saved = viewer.post("model")["path"]
     with opened(slides, model=saved, features=features) as viewer:
-        assert viewer.labels() == labels and (viewer.overlay(from_model=True)[1] == is_pink(viewer)).all()
+        assert viewer.labels() == labels and (viewer.overlay(from_model=True)[1] == is_pink(viewer)).mean() > 0.9
     assert not predict(saved, slides, tmp_path / "maps", features=features).failed

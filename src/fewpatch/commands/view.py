@@ -19,7 +19,7 @@ from fewpatch.storage.files import PathLike
 from fewpatch.training.recipe import Recipe, load_recipe
 from fewpatch.training.start import resolve_recipe
 from fewpatch.viewer.server import listen, serving
-from fewpatch.viewer.session import Session, default_project, open_project
+from fewpatch.viewer.session import Launch, Session, default_project, open_project
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def view(
 
     Args:
         data, features, mpp, at_mpp, patch_size, patients, slide_options: What to read, and how. See `load`.
-        model: A model or an encoder, which brings its own network, patch size, resolution and classes.
+        model: A model for the labels to correct, or an encoder. It brings its network, patch size and resolution.
         project: The folder that keeps the labels. By default, fewpatch-labels in or beside `data`.
         recipe, backbone, device: See `train`. The recipe must keep the encoder frozen.
         port: By default, a free one.
@@ -77,6 +77,10 @@ def view(
             f"recipe {chosen.name}: the viewer keeps the encoder frozen. Label with --recipe quick, "
             "export the labels, and give those to `fewpatch train` with this recipe."
         )
+    if chosen.normalise_by == "data":
+        raise InputError(f'recipe {chosen.name}: the viewer cannot normalise by data. Set normalise_by = "backbone".')
+    if known and not known.classes and known.path is None:
+        raise InputError("The viewer trains from an encoder's file. Save the encoder, and give its path.")
     if known is None:
         chosen = resolve_recipe(
             chosen, backbone=backbone, field_of_view=options.field_of_view, has_features=has_features(data, features)
@@ -85,11 +89,19 @@ def view(
     with listen(port) as listener, open_project(project or default_project(data)) as store:
         pool = open_pool(data, options, known, backbone).patches if known else open_data(data, options.for_pool())
         require_pixels(pool)
-        session = Session(pool, store, chosen, known, device)
+        flags = {
+            "--recipe": None if isinstance(recipe, Recipe) or recipe == "quick" else recipe,
+            "--init": known and known.path,
+            "--backbone": backbone,
+            "--patch-size": patch_size,
+            "--at-mpp": at_mpp,
+        }
+        words = tuple(word for flag, value in flags.items() if value for word in (flag, str(value)))
+        session = Session(pool, store, chosen, known, device, Launch(options, words))
         with suppress(KeyboardInterrupt), serving(session, listener) as address:
             print(f"{address}\nLabels are saved as you go, in {session.project}. Press Ctrl-C to stop.", flush=True)
             if browser:
                 threading.Thread(target=webbrowser.open, args=(address,), daemon=True).start()  # some browsers block
             while True:
                 time.sleep(3600)
-    return Viewed(session.project, int((session.labels.now.targets != UNLABELLED).sum()))
+    return Viewed(session.project, int((session.history.now.targets != UNLABELLED).sum()))

@@ -1,93 +1,155 @@
-"""What a user leaves with: a model, a label table, and annotations for QuPath."""
+"""What a user leaves with: a model, a label table, annotations for QuPath, and the commands that take them."""
 
+import os
+import shlex
+import subprocess
 import threading
-from collections.abc import Iterator
+from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import shapely
+import torch
 
+from fewpatch.console import listed
 from fewpatch.errors import InputError
-from fewpatch.inference.features import extract_features
+from fewpatch.evaluation.estimate import NOT_ESTIMATED
 from fewpatch.model.model import Model, private_file
-from fewpatch.model.out_of_distribution import fit_out_of_distribution
-from fewpatch.patches.identity import name_slides
+from fewpatch.model.token_head import TokenHead
 from fewpatch.patches.patchset import UNLABELLED
+from fewpatch.patches.sources.annotation_files import match_annotations
 from fewpatch.patches.sources.pcam import find_pcam
 from fewpatch.patches.tables.writing import make_label_table
-from fewpatch.slides.annotations.qupath import format_area, write_features
-from fewpatch.slides.readers.pyramid import Colour
-from fewpatch.slides.slide import Slide
+from fewpatch.slides.readers.formats import is_slide
 from fewpatch.storage.files import fit_name, write_csv
 from fewpatch.storage.outputs import replacing
-from fewpatch.training.fit import record_labels, record_provenance
-from fewpatch.training.probe.classifier import Classifier
-from fewpatch.training.probe.fit import build_head
+from fewpatch.viewer.labels.snapshot import Snapshot
+from fewpatch.viewer.labels.training_data import list_labelled_slides, list_labels, write_outlines
+from fewpatch.viewer.learning.given_model import GivenModel
+from fewpatch.viewer.learning.trainer import TOO_FEW_CLASSES
 from fewpatch.viewer.session import MODEL, QUPATH, TABLE, Session
 
 SAVE_WAIT_S = 120
+SLIDE_TABLE = "slides.csv"
 CHOSEN_WHILE_LABELLING = "The patches were chosen while labelling, so they are not a fair sample."
-MAX_BOXES = 1000  # of one class on one slide; more are merged, since they would slow QuPath down
 
+_FLAGS = {"patch_size": "--patch-size", "mpp": "--at-mpp"}
 _writing = threading.Lock()
 
 
-def save_model(session: Session) -> Path:
-    """Write the model that gives the overlay's probabilities. Classes with no label are left out."""
-    embedder = session.embedder
-    if not embedder.wait_for(session.labels.now.training, SAVE_WAIT_S) and embedder.running:
-        raise InputError("Some labelled patches are not embedded yet. Try again in a moment.")
-    checked = session.learner.check_fit()
-    if checked is None or embedder.sample is None or embedder.projection is None:
-        raise InputError("A model needs labels in at least two classes. Label some more.")
-    fit, assessment = checked.fit, checked.assessment
-    present = np.unique(fit.patches.targets)
-    patches = fit.patches.with_classes([fit.patches.classes[target] for target in present])
-    classifier = Classifier(fit.classifier.weight[present], fit.classifier.bias[present])
-    head = build_head(embedder.projection, classifier, assessment.temperature if assessment else 1)
-    features = extract_features(embedder.encoder, patches, embedder.device).features
-    ood = fit_out_of_distribution(features, head)
-    leakage = session.start.leakage.including(patches, "labelled").including(embedder.sample.patches, "unlabelled")
-    recipe = session.recipe.model_copy(update={"head": session.head})
-    estimate = assessment.estimate.with_caveat(CHOSEN_WHILE_LABELLING) if assessment else None
-    provenance = record_provenance(recipe, session.start.kind, seed=0) | record_labels(patches, estimate)
-    if session.model:  # it brings its own
-        for key in "encoder", "normalise_by", "patch_size", "mpp":
-            provenance["recipe"].pop(key, None)
-    colours = {name: session.colours[name] for name in patches.classes}
-    model = Model(embedder.encoder, head, None, colours, (patches.size_px, patches.mpp), ood, leakage, provenance)
+@dataclass(frozen=True)
+class Written:
+    """The files and folders that were written, the `command` to give them to, and `notes` for the user."""
+
+    paths: list[Path]
+    command: str
+    notes: list[str]
+
+
+def save_model(session: Session) -> Written:
+    """Write the model that `train` would make or, with a given model, that model as the labels have corrected it."""
+    notes = []
+    if session.given:
+        model = _correct_model(session, session.given)
+        notes.append(f"It is the given model, corrected by your labels. {NOT_ESTIMATED}")
+        if session.given.model.slide_head:
+            notes.append("It makes no calls on whole slides, since those were fitted to the uncorrected tiles.")
+    else:
+        model = session.trainer.finish().model
+        estimate = model.provenance["estimate"]
+        if estimate and CHOSEN_WHILE_LABELLING not in estimate["caveat"]:
+            estimate["caveat"] = f"{estimate['caveat']} {CHOSEN_WHILE_LABELLING}".strip()
     with _writing, replacing(session.project, [private_file(Path(MODEL)).name, MODEL]) as staging:
         model.save(staging / MODEL)
-    return session.project / MODEL
+    if model.mpp is None:
+        notes.append("The patches' µm/px is unknown, so it cannot map slides. For that, start `view` again with --mpp.")
+    path, options = session.project / MODEL, session.launch.options
+    data = Path(session.pool.name).absolute()
+    words = ["predict", path, data if data.exists() else "DATA", "-o", "predictions"]
+    words += ["--mpp", options.fallback_mpp] if options.fallback_mpp else []
+    return Written([path], _spell_command(session, words), notes)
 
 
-def export_labels(session: Session) -> tuple[int, list[Path]]:
-    """Write every label, the data's own included. Returns their number, and the table and folder written."""
-    now, path = session.labels.now, session.project / TABLE
-    table = now.patches(np.flatnonzero(now.targets != UNLABELLED)).table
-    if table.empty:
+def _correct_model(session: Session, given: GivenModel) -> Model:
+    now, embedder, old = session.history.now, session.embedder, given.model
+    waiting = not embedder.wait_for(now.training, SAVE_WAIT_S) and embedder.running
+    if now.used and old.token_head:
+        waiting |= session.fine_maps.fetch("saving", session.token_learner.list_missing(now), SAVE_WAIT_S) > 0
+    if waiting:
+        raise InputError("Some labelled patches are not embedded yet. Try again in a moment.")
+    lineup, fit = given.line_up(now), session.learner.fit(now)
+    if lineup is None:
+        raise InputError(TOO_FEW_CLASSES)
+    token_head = None
+    if old.token_head:
+        tokens = session.token_learner.fit(now)
+        assert tokens
+        token_head = TokenHead(torch.from_numpy(tokens.weight), torch.from_numpy(tokens.bias))
+    patches = now.patches(np.flatnonzero(now.targets != UNLABELLED))
+    leakage = old.leakage.including(patches, "labelled")
+    if fit and embedder.sample:
+        leakage = leakage.including(embedder.sample.patches, "unlabelled")
+    corrections = Counter(old.provenance.get("corrections", {})) + Counter(patches.table["label"])
+    provenance = old.provenance | {"estimate": None, "corrections": dict(corrections)}
+    colours = {now.classes.names[target]: now.colours[target] for target in lineup.targets}
+    head = given.build_head(lineup, fit.linear if fit else None)
+    return Model(old.encoder, head, token_head, colours, (old.size_px, old.mpp), old.ood, leakage, provenance)
+
+
+def export_labels(session: Session, now: Snapshot) -> Written:
+    """Write every label, the data's own included: a table of patches, and for slides a folder of outlines."""
+    table, path, folder = list_labels(now), session.project / TABLE, session.project / QUPATH
+    if not now.used:
         raise InputError("Nothing is labelled yet. Label some patches first.")
-    if find_pcam(Path(table["source"].iat[0])):
+    if find_pcam(Path(now.pool.table["source"].iat[0])):
         raise InputError("A table cannot name patches inside PCam's files. Save the model instead.")
-    rows = make_label_table(table, path, session.pool)
-    on_slide = dict(iter(table.groupby("slide_key")))
+    rows, data, notes = make_label_table(table, path, now.pool), path, []
     with _writing, replacing(session.project, [QUPATH, TABLE]) as staging:
         write_csv(staging / TABLE, rows)
-        for slide, name in zip(session.slides, name_slides([slide.path for slide in session.slides]), strict=True):
-            if slide.key in on_slide:
-                folder = staging / QUPATH / ("" if name == slide.name else slide.key[:8])  # namesakes keep their names
-                write_features(
-                    folder / fit_name(slide.name, ".geojson"),
-                    _outline_labels(on_slide[slide.key], session.colours, slide),
-                )
-    return len(table), [path, session.project / QUPATH] if on_slide.keys() - {""} else [path]
+        files = _write_slides(session, now, staging / QUPATH)
+        overruled = _find_overruled(staging / QUPATH / SLIDE_TABLE, files) if now.has_shapes else []
+        if overruled:
+            notes.append(
+                f"This command learns from whole tiles only. To learn from the outlines, put each file of {QUPATH} "
+                f"beside its slide, in place of any annotations there ({listed(overruled)}), and train on the slides."
+            )
+        elif now.has_shapes:
+            data = folder / SLIDE_TABLE
+            slides = now.pool.table.drop_duplicates("slide_key")
+            slides = slides[slides["source"].isin(list(map(str, files)))].assign(label="", x=-1)
+            listing = pd.concat([table[table["slide_key"] == ""], slides])
+            write_csv(staging / QUPATH / SLIDE_TABLE, make_label_table(listing, data, now.pool))
+    words: list[object] = ["train", data, "-o", MODEL, *session.launch.flags]
+    for key, value in session.trainer.plan(now)[1].items() if len(now.used) > 1 else ():
+        if _FLAGS.get(key) not in words:
+            words += [_FLAGS[key], value] if key in _FLAGS else ["--set", f"{key}={value}"]
+    if session.given:
+        notes.append("This command learns from these labels alone. To keep what the given model knows, save the model.")
+    return Written([path, folder] if files else [path], _spell_command(session, words), notes)
 
 
-def _outline_labels(tiles: pd.DataFrame, colours: dict[str, Colour], slide: Slide) -> Iterator[str]:
-    for label, alike in tiles.groupby("label"):
-        x, y, extent = alike[["x", "y", "extent"]].to_numpy().T
-        boxes = shapely.box(x, y, x + extent, y + extent)
-        merged = (x % extent == 0) & (y % extent == 0) & (len(boxes) > MAX_BOXES)
-        for area in (*boxes[~merged], *shapely.get_parts(shapely.union_all(boxes[merged]).simplify(0))):
-            yield format_area(area, label=label, colour=colours[label], origin=slide.qupath_origin)
+def _write_slides(session: Session, now: Snapshot, folder: Path) -> dict[Path, Path]:
+    """Write each labelled slide's outlines, and return their files by the slides' paths."""
+    files: dict[Path, Path] = {}
+    for drawing in list_labelled_slides(now):
+        slide = drawing.canvas.slide
+        home = folder
+        if session.slide_names[session.slides.index(slide)] != slide.name:  # namesakes keep their names
+            parents = [other.path.parent.name.casefold() for other in session.slides if other.name == slide.name]
+            home /= slide.path.parent.name if parents.count(slide.path.parent.name.casefold()) == 1 else slide.key[:8]
+        files[slide.path] = home / fit_name(slide.name, ".geojson")
+        write_outlines(files[slide.path], now, drawing)
+    return files
+
+
+def _find_overruled(table: Path, files: dict[Path, Path]) -> list[str]:
+    """The names of the slides for which `train`, given a table of slides there, would not read these files."""
+    matched = match_annotations(table, list(files)).matched
+    return [slide.name for slide, file in files.items() if matched.get(slide) != file or not is_slide(slide)]
+
+
+def _spell_command(session: Session, words: list[object]) -> str:
+    features = session.launch.options.features
+    texts = ["fewpatch", *map(str, words), *(["--features", str(Path(features).absolute())] if features else [])]
+    return subprocess.list2cmdline(texts) if os.name == "nt" else shlex.join(texts)

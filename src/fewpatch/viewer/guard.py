@@ -1,14 +1,19 @@
 """Who may ask, how much they may send, and what the page may load."""
 
+import html
 import re
 import secrets
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 MAX_REQUEST_BYTES = 1 << 20
+OLD_ADDRESS = (
+    "This address is out of date, or cut short. Each start of the viewer has a new one: open the whole address that "
+    "“fewpatch view” printed last."
+)
 
 # Any port, so that a tunnel works. A name of another's that was pointed at this machine does not.
 _HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d{1,5})?")
@@ -26,6 +31,16 @@ _HEADERS = {
 }
 
 
+def make_notice(request: Request, status: int, message: str) -> Response:
+    """A refusal: JSON for the page's own requests, and otherwise a plain page."""
+    if request.scope["path"].startswith("/api/"):
+        return JSONResponse({"detail": message}, status)
+    page = (
+        f'<!doctype html><html lang="en"><title>fewpatch</title><h1>fewpatch</h1><p>{html.escape(message)}</p></html>'
+    )
+    return HTMLResponse(page, status)
+
+
 class Guard:
     """Lets a request through only with the token, save for the package's own scripts and style under /static/.
 
@@ -41,8 +56,9 @@ class Guard:
                 MutableHeaders(scope=message).update(_HEADERS)
             await send(message)
 
-        refusal = self._refusal(Request(scope))
-        app = self._app if refusal is None else JSONResponse({"detail": refusal[1]}, refusal[0])
+        request = Request(scope)
+        refusal = self._refusal(request)
+        app = self._app if refusal is None else make_notice(request, *refusal)
         await app(scope, receive, send_guarded)
 
     def _refusal(self, request: Request) -> tuple[int, str] | None:
@@ -51,7 +67,7 @@ class Guard:
             return 403, "The viewer answers only its own page, on this computer."
         is_public = request.method == "GET" and request.scope["path"].startswith("/static/")
         if not is_public and not secrets.compare_digest(request.query_params.get("token", "").encode(), self._token):
-            return 403, "Open the whole address that `fewpatch view` printed, with its token. It is new at each start."
+            return 403, OLD_ADDRESS
         if "transfer-encoding" in request.headers:
             return 411, "A request must state its length."
         if int(request.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:

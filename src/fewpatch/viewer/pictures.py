@@ -37,14 +37,23 @@ class Pictures:
         return self._read(slide, slide.bounds, width, height)
 
     def patch(self, row: int, surroundings: bool) -> bytes:
-        """The patch. With `surroundings`, one from a slide is the middle of a larger square."""
+        """The patch. With `surroundings`, one from a slide is the middle of a larger square.
+
+        InputError if it cannot be read, so that nobody labels a blank.
+        """
         if self._owners[row] < 0:
             return _encode_jpeg(self._pool.read([row])[0])
         x, y, extent = (int(self._pool.table[name].iat[row]) for name in ("x", "y", "extent"))
         across = SURROUNDINGS if surroundings else 1
         margin, side_px = across // 2 * extent, across * self._pool.size_px
         box = x - margin, y - margin, across * extent, across * extent
-        return self._read(self._slides[self._owners[row]], box, side_px, side_px)
+        slide = self._open.use(self._slides[self._owners[row]])
+        with suppress(UnreadableRegion):
+            return _encode_jpeg(slide.read(*box, side_px, side_px))
+        pixels, size_px = make_canvas(side_px, side_px, slide.background), self._pool.size_px
+        middle = slice(across // 2 * size_px, (across // 2 + 1) * size_px)
+        pixels[middle, middle] = slide.read(x, y, extent, extent, size_px, size_px)
+        return _encode_jpeg(pixels)
 
     def _read(self, slide: Slide, box: Box, width: int, height: int) -> bytes:
         with suppress(UnreadableRegion):

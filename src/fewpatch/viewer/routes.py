@@ -3,7 +3,7 @@
 import json
 import mimetypes
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import numpy as np
 from fastapi import FastAPI, HTTPException, Query, Request, Response
@@ -11,19 +11,19 @@ from fastapi import Path as InPath
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
-from pydantic import Field, NonNegativeInt
 
 from fewpatch.errors import FewpatchError, InputError
 from fewpatch.patches.patchset import UNLABELLED
-from fewpatch.settings import Settings
+from fewpatch.slides.annotations.shapes import MAX_COORDINATE_PX
 from fewpatch.storage.files import repair_name
 from fewpatch.viewer import payloads
 from fewpatch.viewer.exports import export_labels, save_model
-from fewpatch.viewer.label_store import Kind
+from fewpatch.viewer.guard import make_notice
+from fewpatch.viewer.labels.changes import Change
 from fewpatch.viewer.payloads import Json
+from fewpatch.viewer.review import Filter, list_patches
 from fewpatch.viewer.session import Session
 
-MAX_ROWS = 100_000  # in one action
 MAX_LISTED = 200
 MAX_HALVINGS = 20
 
@@ -32,17 +32,8 @@ PAGE, STATIC = Path(__file__).with_name("index.html"), Path(__file__).with_name(
 Count = Annotated[int, Query(ge=1, le=MAX_LISTED)]
 Index = Annotated[int, InPath(ge=0)]
 Target = Annotated[int | None, Query(ge=0)]
-
-
-class _NewAction(Settings):
-    kind: Kind
-    target: NonNegativeInt | None = None
-    rows: Annotated[list[NonNegativeInt], Field(min_length=1, max_length=MAX_ROWS)]
-
-
-class _ClassName(Settings):
-    name: str
-    target: NonNegativeInt | None = None
+Position = Annotated[int, Query(gt=-MAX_COORDINATE_PX, lt=MAX_COORDINATE_PX)]
+Length = Annotated[int, Query(ge=1, lt=MAX_COORDINATE_PX)]
 
 
 class _JsonResponse(JSONResponse):
@@ -69,15 +60,20 @@ def make_app(session: Session) -> FastAPI:
     def refuse(_: Request, error: RequestValidationError) -> Response:
         return _JsonResponse({"detail": f"This request cannot be used: {error.errors()[0]['msg']}."}, 422)
 
+    @app.exception_handler(404)
+    def disown(request: Request, _: Exception) -> Response:
+        return make_notice(request, 404, "There is no such page, slide or patch. Reload the viewer's own address.")
+
     _add_pictures(app, session)
-    _add_queries(app, session)
-    _add_actions(app, session)
+    _add_maps(app, session)
+    _add_lists(app, session)
+    _add_changes(app, session)
     return app
 
 
 def _within(index: int, count: int) -> int:
     if not 0 <= index < count:
-        raise HTTPException(404, "There is no such slide or patch. Reload the page.")
+        raise HTTPException(404)
     return index
 
 
@@ -96,79 +92,89 @@ def _add_pictures(app: FastAPI, session: Session) -> None:
         return Response(session.pictures.patch(_within(row, len(session.pool)), surroundings), media_type="image/jpeg")
 
 
-def _add_queries(app: FastAPI, session: Session) -> None:
-    app.get("/api/setup")(lambda: payloads.setup(session))
-    app.get("/api/state")(lambda: payloads.state(session))
-    app.get("/api/accuracy")(lambda: payloads.accuracy(session))
+def _add_maps(app: FastAPI, session: Session) -> None:
+    def find(slide: int) -> int:
+        return _within(slide, len(session.slides))
 
     @app.get("/api/slides/{slide}/corners")
     def corners(slide: int) -> Response:
-        session.embedder.focus = _within(slide, len(session.slides))  # a page asks for these as it opens a slide
-        return Response(payloads.corners(session, slide), media_type="application/octet-stream")
+        session.embedder.focus = find(slide)  # a page asks for these as it opens a slide
+        return Response(payloads.pack_corners(session, slide), media_type="application/octet-stream")
 
     @app.get("/api/slides/{slide}/overlay")
     def overlay(slide: int, shown: Target = None, from_model: bool = False) -> Response:
-        planes = payloads.overlay(session, _within(slide, len(session.slides)), shown, from_model)
+        planes = payloads.pack_overlay(session, find(slide), shown, from_model)
         return Response(planes, media_type="application/octet-stream")
+
+    # These two return a response, since FastAPI would otherwise walk through every coordinate.
+    @app.get("/api/slides/{slide}/fine")
+    def fine(
+        slide: int,
+        x: Position,
+        y: Position,
+        width: Length,
+        height: Length,
+        shown: Target = None,
+        from_model: bool = False,
+    ) -> Response:
+        return _JsonResponse(payloads.describe_fine_map(session, find(slide), (x, y, width, height), shown, from_model))
+
+    @app.get("/api/slides/{slide}/shapes")
+    def shapes(slide: int) -> Response:
+        return _JsonResponse(payloads.describe_shapes(session, find(slide)))
+
+    @app.get("/api/slides/{slide}/areas")
+    def areas(slide: int, from_model: bool = False) -> Json:
+        mm2, by, complete = session.screen.measure_areas(session.history.now, find(slide), from_model)
+        return {"mm2": mm2, "by": by, "complete": complete}
+
+
+def _add_lists(app: FastAPI, session: Session) -> None:
+    app.get("/api/setup")(lambda: payloads.describe_setup(session))
+    app.get("/api/state")(lambda: payloads.describe_state(session))
+    app.get("/api/accuracy")(lambda: payloads.describe_accuracy(session))
 
     @app.get("/api/suggestions")
     def suggestions(count: Count = 12, keep: Annotated[list[int] | None, Query(max_length=MAX_LISTED)] = None) -> Json:
         """The page names in `keep` the patches that it already shows, which stay first unless they are done."""
-        now = session.labels.now
+        now = session.history.now
         kept = np.array([_within(row, len(session.pool)) for row in keep or ()], np.int64)
         kept = kept[(now.targets[kept] == UNLABELLED) & ~now.skipped[kept]]
-        rows = np.concatenate([kept, session.learner.suggestions(count - len(kept), kept)])
-        return {"patches": payloads.patches(session, rows)}
+        rows = np.concatenate([kept, session.learner.suggest(count - len(kept), kept)])
+        return {"patches": payloads.describe_unseen(session, rows)}
 
     @app.get("/api/patches/{row}/similar")
     def similar(row: int, count: Count = 60, unlabelled: bool = False) -> Json:
-        rows, cosines = session.learner.similar(_within(row, len(session.pool)), count, unlabelled)
-        query, *hits = payloads.patches(session, np.append(row, rows))
+        rows, cosines = session.learner.find_similar(_within(row, len(session.pool)), count, unlabelled)
+        query, *hits = payloads.describe_predicted(session, np.append(row, rows))
         hits = [hit | {"similarity": cosine} for hit, cosine in zip(hits, cosines.tolist(), strict=True)]
         return {"query": query, "patches": hits}
 
     @app.get("/api/patches")
-    def patches(
-        only: Literal["all", "unlabelled", "labelled", "predicted"] = "all",
-        target: Target = None,
-        start: Annotated[int, Query(ge=0)] = 0,
-        count: Count = 60,
-    ) -> Json:
-        """`labelled` lists the newest first, and `predicted` the unlabelled ones that are surest to be `target`."""
-        now = session.labels.now
-        rows = np.arange(len(session.pool)) if only == "all" else np.flatnonzero(now.targets == UNLABELLED)
-        if only == "labelled":
-            rows = np.flatnonzero(now.targets != UNLABELLED if target is None else now.targets == target)
-            rows = rows[np.argsort(-now.actions[rows], kind="stable")]
-        elif only == "predicted":
-            rows = rows[session.embedder.ready[rows]]
-            shares = session.learner.probabilities()
-            rows = rows[:0] if shares is None else rows[shares[rows].argmax(1) == target]
-            rows = rows if shares is None else rows[np.argsort(-shares[rows].max(1), kind="stable")]
-        return {"total": len(rows), "patches": payloads.patches(session, rows[start : start + count])}
+    def patches(only: Filter = "all", target: Target = None, start: int = 0, count: Count = 60) -> Json:
+        return list_patches(session, only, target, start, count)
 
 
-def _add_actions(app: FastAPI, session: Session) -> None:
-    @app.post("/api/actions")
-    def act(action: _NewAction) -> Json:
-        _within(max(action.rows), len(session.pool))
-        number = session.labels.record(action.kind, action.target, np.unique(action.rows))
-        return {"action": number, "state": payloads.state(session)}
-
-    @app.post("/api/actions/{action}/undo")
-    def undo(action: int) -> Json:
-        session.labels.undo(action)
-        return {"state": payloads.state(session)}
-
-    @app.post("/api/classes")
-    def name_class(naming: _ClassName) -> Json:
-        return {"target": session.labels.name_class(naming.name, naming.target), "state": payloads.state(session)}
+def _add_changes(app: FastAPI, session: Session) -> None:
+    @app.post("/api/changes")
+    def apply(change: Change) -> Json:
+        applied = session.changes.apply(change)
+        described = applied and payloads.describe_change(session, applied)
+        return {"change": described, "state": payloads.describe_state(session)}
 
     @app.post("/api/model")
     def model() -> Json:
-        return {"path": str(save_model(session))}
+        written = save_model(session)
+        return {"path": str(written.paths[0]), "command": written.command, "notes": written.notes}
 
     @app.post("/api/export")
     def export() -> Json:
-        count, paths = export_labels(session)
-        return {"labels": count, "paths": list(map(str, paths))}
+        now = session.history.now
+        written = export_labels(session, now)
+        return {
+            "labels": int(np.count_nonzero(now.targets != UNLABELLED)),
+            "shapes": sum(len(drawing.own) + len(drawing.strokes) for drawing in now.drawings),
+            "paths": list(map(str, written.paths)),
+            "command": written.command,
+            "notes": written.notes,
+        }

@@ -45,12 +45,11 @@ def serving(session: Session, listener: socket.socket) -> Iterator[str]:
     thread = threading.Thread(target=server.run, args=([listener],), name="fewpatch-server", daemon=True)
     address = f"http://{LOOPBACK}:{listener.getsockname()[1]}/?token={token}"
     # Embedding keeps every core busy, and NumPy's threads would then spend their time waiting for each other.
-    with threadpool_limits(1, user_api="blas"):
-        session.embedder.start()
+    with threadpool_limits(1, user_api="blas"), session.working():
         thread.start()
         try:
             yield address
         finally:
             server.should_exit = True
-            session.embedder.stop()
+            session.trainer.cancel()  # a request to save may be waiting for it
             thread.join()

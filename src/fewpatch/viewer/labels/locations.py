@@ -11,7 +11,7 @@ from fewpatch.patches.readers import join_sets
 from fewpatch.patches.sources.slides import patches_at, reopen_slide
 from fewpatch.slides.slide import Slide
 from fewpatch.slides.stored_tiles import NO_TILE
-from fewpatch.viewer.label_store import Place
+from fewpatch.viewer.labels.store import Place
 
 _SQUARE = ["slide_key", "x", "y"]
 

@@ -9,13 +9,12 @@ import numpy as np
 
 from fewpatch.console import log
 from fewpatch.errors import FewpatchError, InputError
-from fewpatch.inference.classify import classify_features
 from fewpatch.inference.features import Extracted, stream_features
 from fewpatch.inference.projection import FeatureSet, Projection, ProjectionSettings
 from fewpatch.model.encoder import Encoder
-from fewpatch.model.model import Model
 from fewpatch.patches.patchset import PatchSet, Read, Rows
 from fewpatch.retrieval.pool import SAMPLE_PATCHES, sample_pool
+from fewpatch.viewer.learning.given_model import GivenModel
 
 URGENT_ROWS = 256  # embedded before looking again for newer labels
 
@@ -25,10 +24,11 @@ class _Stopped(Exception):
 
 
 class Embedder:
-    """Fills `embeddings` (pool, dimensions), and a model's `predicted` (pool, its classes), for the `ready` rows.
+    """Fills `embeddings` (pool, dimensions) for the `ready` rows, and shows their features to any `given` model.
 
     Features are many times wider than embeddings, so they stay in the cache on disk. After a sample that gives the
     projection come the rows that `urgent` names, then the slide whose index in `owners` is `focus`, then the rest.
+    It waits while `go` is cleared, for work that the user is looking at.
     """
 
     def __init__(
@@ -37,7 +37,7 @@ class Embedder:
         pool: PatchSet,
         owners: Rows,
         settings: ProjectionSettings,
-        model: Model | None,
+        given: GivenModel | None,
         device: str,
         urgent: Callable[[], Rows],
     ) -> None:
@@ -45,23 +45,28 @@ class Embedder:
         self.projection: Projection | None = None
         self.sample: FeatureSet | None = None
         self.embeddings = np.zeros((len(pool), 0), np.float32)
-        self.predicted = np.zeros((len(pool), len(model.classes) if model else 0), np.float32)
+        self.go = threading.Event()
+        self.go.set()
         self.ready, self.problem = np.zeros(len(pool), bool), ""
-        self._pool, self._owners, self._settings, self._model, self._urgent = pool, owners, settings, model, urgent
+        self._pool, self._owners, self._settings, self._given, self._urgent = pool, owners, settings, given, urgent
         self._wanted, self._asked, self._read = np.ones(len(pool), bool), np.zeros(len(pool), bool), 0
         self._watched = replace(pool, reader=self._reader)
         self._stop, self._news = threading.Event(), threading.Condition()
         self._thread = threading.Thread(target=self._run, name="fewpatch-embedder", daemon=True)
 
     def start(self) -> None:
+        """Begin, in a thread."""
         self._thread.start()
 
     def stop(self) -> None:
+        """Stop, and wait for the thread."""
         self._stop.set()
+        self.go.set()
         self._thread.join()
 
     @property
     def running(self) -> bool:
+        """Whether more may yet be embedded."""
         return self._thread.is_alive()
 
     @property
@@ -71,15 +76,20 @@ class Embedder:
         views = min(self._settings.view_budget, sample * self._settings.views)
         return 1.0 if self.projection else min(self._read / (sample + views), 0.99)
 
+    def is_done(self, rows: slice | Rows) -> bool:
+        """Whether each of these rows is embedded, or never will be."""
+        return not self._wanted[rows].any()
+
     def wait_for(self, rows: Rows, timeout_s: float) -> bool:
         """Put these rows first, and say whether they became ready in time."""
         self._asked[rows] = True
         with self._news:
-            self._news.wait_for(lambda: not self._wanted[rows].any(), timeout_s)
+            self._news.wait_for(lambda: self.is_done(rows), timeout_s)
         return bool(self.ready[rows].all())
 
     def _reader(self, numbers: Rows) -> Read:
-        # All long work reads pixels, which makes this the one place to count it and to stop it.
+        # All long work reads pixels, which makes this the one place to count it, hold it and stop it.
+        self.go.wait()
         if self._stop.is_set():
             raise _Stopped
         self._read += len(numbers)
@@ -146,8 +156,8 @@ class Embedder:
     def _keep(self, projection: Projection, some: Extracted) -> None:
         rows, features, valid = some
         self.embeddings[rows] = projection(features)
-        if self._model and self._model.classes:
-            self.predicted[rows] = classify_features(self._model, features).probabilities
+        if self._given:
+            self._given.keep(rows, features, projection)
         with self._news:
             self.ready[rows], self._wanted[rows] = valid, False
             self._news.notify_all()

@@ -1,104 +1,145 @@
-"""What the labels so far say about the pool: probabilities, suggestions, look-alikes and an accuracy."""
+"""The quick fit on tiles, and what comes of it: probabilities, suggestions, look-alikes, an accuracy and a review."""
 
+import math
 import threading
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 from cachetools import LRUCache
+from scipy.special import softmax
 
 from fewpatch.errors import InputError
 from fewpatch.evaluation.estimate import InnerFolds, inner_folds
 from fewpatch.inference.features import extract_features
 from fewpatch.inference.projection import Embeddings, Projection
 from fewpatch.model.leakage_record import LeakageRecord
-from fewpatch.model.model import Model
-from fewpatch.patches.patchset import UNLABELLED, PatchSet, Rows
-from fewpatch.patches.splits import find_unrelated
+from fewpatch.patches.patchset import UNLABELLED, Mask, PatchSet, Rows
+from fewpatch.patches.splits import Fold, find_unrelated
 from fewpatch.retrieval.active_learning import pick_patches
 from fewpatch.retrieval.pool import sample_pool
 from fewpatch.retrieval.search import top_rows
-from fewpatch.training.probe.classifier import Classifier, fit_classifier
+from fewpatch.training.probe.classifier import Logits, fit_classifier
 from fewpatch.training.probe.fit import Assessment, assess, cross_validate
 from fewpatch.training.recipe import ProbeSettings
-from fewpatch.viewer.embedder import Embedder
-from fewpatch.viewer.labels import Labels
+from fewpatch.training.weights import balance_weights
+from fewpatch.viewer.labels.history import History
+from fewpatch.viewer.labels.snapshot import Snapshot
+from fewpatch.viewer.learning.embedder import Embedder
+from fewpatch.viewer.learning.given_model import GivenModel, Linear, Lineup
 
 QUERY_WAIT_S = 30
+MIN_CALIBRATING_LABELS = 20  # with fewer, one label that is missed when held out would make the whole map unsure
 
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """An uncalibrated classifier, and the labelled `patches`, at `rows` of the pool, that it was fitted on."""
+    """What was learnt from the labelled `patches`, at `rows` of the pool. Their classes are those of `linear`.
+
+    With a `lineup`, it is the offsets to the given model's logits. Otherwise it is an uncalibrated classifier.
+    """
 
     rows: Rows
     patches: PatchSet
-    classifier: Classifier
+    linear: Linear
+    lineup: Lineup | None
 
 
 @dataclass(frozen=True, eq=False)
 class CheckedFit:
-    """A fit under cross-validation. There is no `assessment` while the labels allow no folds."""
+    """A fit under cross-validation. There is no `assessment` while the labels allow no folds.
+
+    `testable` says of each label whether the fit that held it out knew its class and another.
+    """
 
     fit: Fit
-    inner: InnerFolds
+    testable: Mask
     assessment: Assessment | None = None
+
+    @property
+    def temperature(self) -> float:
+        """The divisor that calibrates a classifier's logits."""
+        return self.assessment.temperature if self.assessment and can_calibrate(self.testable) else 1
 
 
 class Learner:
     """Results are worked out when asked for, and kept until the labels change.
 
-    Cross-validation takes several fits, so the overlay never waits for it: it uses the last temperature found.
+    Cross-validation takes several fits, so the overlay never waits for it: it uses the last `temperature` found.
     `leakage` is what the encoder was trained on.
     """
 
     def __init__(
-        self, labels: Labels, embedder: Embedder, settings: ProbeSettings, model: Model | None, leakage: LeakageRecord
+        self,
+        history: History,
+        embedder: Embedder,
+        settings: ProbeSettings,
+        given: GivenModel | None,
+        leakage: LeakageRecord,
     ) -> None:
-        self._labels, self._embedder, self._settings, self._leakage = labels, embedder, settings, leakage
-        self._model_targets = [labels.given[name] for name in model.classes] if model else []
+        self._history, self._embedder, self._settings = history, embedder, settings
+        self._given, self._leakage, self.temperature = given, leakage, 1.0
         self._fitting, self._assessing = threading.Lock(), threading.Lock()
         self._fit: Fit | None = None
         self._fitted_on: object = None
         self._checked: CheckedFit | None = None
         self._fold_projections: LRUCache[bytes, Projection] = LRUCache(2 * settings.estimate_folds)
 
-    def fit(self) -> Fit | None:
-        """The classifier of the labelled rows that are embedded, or None until those hold two classes."""
+    def fit(self, now: Snapshot) -> Fit | None:
+        """The fit on the labelled rows that are embedded. Without a given model, None until they hold two classes."""
         with self._fitting:
-            now = self._labels.now
             rows = np.sort(now.training[self._embedder.ready[now.training]])
-            basis = now.classes, rows.tobytes(), now.targets[rows].tobytes(), now.actions[rows].tobytes()
+            basis = now.classes, now.used, rows.tobytes(), now.targets[rows].tobytes(), now.actions[rows].tobytes()
             if basis != self._fitted_on:
-                self._fit = None
-                if len(np.unique(now.targets[rows])) > 1:
-                    patches = now.patches(rows)
-                    self._fit = Fit(
-                        rows, patches, fit_classifier(self._embedder.embeddings[rows], patches, self._settings)
-                    )
-                self._fitted_on = basis
+                self._fit, self._fitted_on = self._fit_rows(now, rows), basis
             return self._fit
 
-    def check_fit(self) -> CheckedFit | None:
+    def _fit_rows(self, now: Snapshot, rows: Rows) -> Fit | None:
+        lineup = self._given.line_up(now) if self._given else None
+        targets = lineup.targets if lineup else np.unique(now.targets[rows]).tolist()
+        if len(targets) < 2 or not len(rows):
+            return None
+        patches = now.patches(rows).with_classes([now.classes.names[target] for target in targets])
+        if lineup:
+            return Fit(rows, patches, self._correct(lineup, rows, patches), lineup)
+        classifier = fit_classifier(self._embedder.embeddings[rows], patches, self._settings)
+        return Fit(rows, patches, Linear(classifier.weight.T, classifier.bias, targets), None)
+
+    def _correct(self, lineup: Lineup, rows: Rows, patches: PatchSet) -> Linear:
+        given, sample = self._given, self._embedder.sample
+        assert given and sample
+        anchors = self._history.pool.table.index.get_indexer(sample.patches.table.index)
+        rows = np.concatenate([rows, anchors])
+        weights = (np.eye(len(lineup.targets))[patches.targets] * balance_weights(patches)[:, None]).astype(np.float32)
+        c = self._settings.c / math.sqrt(len(patches))
+        return lineup.correct(given.inputs[rows], given.logits[rows], weights, c)
+
+    def check_fit(self, now: Snapshot) -> CheckedFit | None:
         """The present fit, cross-validated."""
         with self._assessing:
-            fit = self.fit()
+            fit = self.fit(now)
             if fit is None or self._checked is None or self._checked.fit is not fit:
                 self._checked = self._cross_validate(fit) if fit else None
+                self.temperature = self._checked.temperature if self._checked and not self._given else 1
             return self._checked
 
     def _cross_validate(self, fit: Fit) -> CheckedFit:
-        try:
-            inner = inner_folds(fit.patches, self._settings.estimate_folds, 0)
-        except InputError:  # the few labels so far are copies of each other
-            inner = InnerFolds([])
-        if not inner.folds:
-            return CheckedFit(fit, inner)
-        table = fit.patches.table
-        features = extract_features(self._embedder.encoder, fit.patches, self._embedder.device).features
-        by_fold = [self._project_without(table.iloc[train], table.iloc[test])(features) for train, test in inner.folds]
-        logits = cross_validate(by_fold, fit.patches, inner.folds, self._settings)
-        return CheckedFit(fit, inner, assess(logits, fit.patches, inner, self._leakage))
+        inner = make_folds(fit.patches, self._settings)
+        testable = find_testable(fit.patches, inner.folds)
+        if not inner.folds or len(np.unique(fit.patches.targets)) < 2:
+            return CheckedFit(fit, testable)
+        if fit.lineup:
+            logits = np.zeros((len(fit.rows), len(fit.lineup.targets)), np.float32)
+            for train, test in inner.folds:
+                offsets = self._correct(fit.lineup, fit.rows[train], fit.patches.take(train))
+                logits[test] = self._ask_model(fit.lineup, offsets, fit.rows[test])
+            testable |= np.array(fit.lineup.known)[fit.patches.targets]
+        else:
+            table = fit.patches.table
+            features = extract_features(self._embedder.encoder, fit.patches, self._embedder.device).features
+            projections = (self._project_without(table.iloc[train], table.iloc[test]) for train, test in inner.folds)
+            logits = cross_validate([one(features) for one in projections], fit.patches, inner.folds, self._settings)
+        return CheckedFit(fit, testable, assess(logits, fit.patches, inner, self._leakage))
 
     def _project_without(self, train: pd.DataFrame, test: pd.DataFrame) -> Projection:
         """A projection learnt from none of the slides that a fold holds out, as a new slide's would be."""
@@ -106,46 +147,87 @@ class Learner:
         assert sample
         rows = np.flatnonzero(find_unrelated(sample.patches.table, train, test))
         if not len(rows):  # the training slides are too small to be in the sample
-            labelled = replace(self._labels.now.pool, table=train)
+            labelled = replace(self._history.pool, table=train)
             return sample_pool(self._embedder.encoder, labelled, self._settings, self._embedder.device).fit_projection()
         if rows.tobytes() not in self._fold_projections:
             self._fold_projections[rows.tobytes()] = sample.fit_projection(rows)
         return self._fold_projections[rows.tobytes()]
 
-    def probabilities(self, rows: slice | Rows = slice(None), from_model: bool = False) -> Embeddings | None:
-        """(rows, classes), meaningless where not embedded. They are the given model's until there is a fit."""
-        fit = None if from_model and self._model_targets else self.fit()
-        if fit:
-            assessment = self._checked and self._checked.assessment
-            return fit.classifier.probabilities(
-                self._embedder.embeddings[rows], assessment.temperature if assessment else 1
-            )
-        if not self._model_targets:
-            return None
-        spread = np.eye(len(self._labels.now.classes), dtype=np.float32)[self._model_targets]
-        return self._embedder.predicted[rows] @ spread
+    def _ask_model(self, lineup: Lineup, offsets: Linear | None, rows: slice | Rows) -> Logits:
+        assert self._given
+        logits = self._given.logits[rows] @ lineup.spread
+        return logits + offsets(self._given.inputs[rows]) if offsets else logits
 
-    def suggestions(self, count: int, shown: Rows) -> Rows:
+    def predict(self, now: Snapshot, rows: slice | Rows = slice(None), from_model: bool = False) -> Embeddings | None:
+        """Probabilities (rows, all targets), meaningless where not embedded. `from_model` leaves out corrections."""
+        fit = None if from_model and self._given else self.fit(now)
+        lineup = self._given.line_up(now, corrected=bool(fit)) if self._given else None
+        if lineup:
+            logits, targets = self._ask_model(lineup, fit.linear if fit else None, rows), lineup.targets
+        elif fit:
+            logits, targets = fit.linear(self._embedder.embeddings[rows]) / self.temperature, fit.linear.targets
+        else:
+            return None
+        return spread_classes(softmax(logits, axis=1), targets, now)
+
+    def predict_held_out(self, now: Snapshot) -> tuple[Embeddings | None, Mask]:
+        """Probabilities for the whole pool in which no row's own label had a part, and which rows have such."""
+        probabilities, checked, known = self.predict(now), self.check_fit(now), self._embedder.ready.copy()
+        if checked and probabilities is not None:
+            fit = checked.fit
+            known[fit.rows] = checked.testable & bool(checked.assessment)
+            if checked.assessment:
+                probabilities[fit.rows] = spread_classes(checked.assessment.probabilities, fit.linear.targets, now)
+            elif fit.lineup:
+                uncorrected = softmax(self._ask_model(fit.lineup, None, fit.rows), axis=1)
+                probabilities[fit.rows] = spread_classes(uncorrected, fit.lineup.targets, now)
+                known[fit.rows] = np.array(fit.lineup.known)[fit.patches.targets]
+        return probabilities, known
+
+    def suggest(self, count: int, shown: Rows) -> Rows:
         """What to label next, given that the rows `shown` are about to be labelled."""
-        now, ready = self._labels.now, self._embedder.ready.copy()
+        now, ready = self._history.now, self._embedder.ready.copy()
         if not ready.any():
             return np.zeros(0, np.int64)
         covered = np.union1d(now.training[ready[now.training]], shown)
         skip = np.flatnonzero(~ready | now.skipped | (now.targets != UNLABELLED))
-        return pick_patches(self._embedder.embeddings, count, covered, self.probabilities(), now.pool.groups, skip)
+        return pick_patches(self._embedder.embeddings, count, covered, self.predict(now), now.pool.groups, skip)
 
-    def similar(self, row: int, count: int, unlabelled_only: bool) -> tuple[Rows, Embeddings]:
+    def find_similar(self, row: int, count: int, unlabelled_only: bool) -> tuple[Rows, Embeddings]:
         """The embedded rows most like this one, with their cosines."""
         if not self._embedder.wait_for(np.array([row]), QUERY_WAIT_S):
             raise InputError("This patch is not embedded yet. Try again in a moment.")
-        wanted = self._embedder.ready & ~(unlabelled_only & (self._labels.now.targets != UNLABELLED))
+        wanted = self._embedder.ready & ~(unlabelled_only & (self._history.now.targets != UNLABELLED))
         wanted[row] = False
         similarity = np.where(wanted, self._embedder.embeddings @ self._embedder.embeddings[row], -np.inf)
         rows = top_rows(similarity, count)
         return rows, similarity[rows]
 
 
-def uncertainty(probabilities: Embeddings) -> Embeddings:
-    """1 where the two likeliest classes tie, and 0 where one is certain."""
-    top = np.sort(probabilities, axis=1)[:, -2:]
-    return np.asarray(1 - top[:, -1] + top[:, 0], np.float32)
+def make_folds(patches: PatchSet, settings: ProbeSettings) -> InnerFolds:
+    """The folds that `train` would make, or none while the few labels so far are copies of each other."""
+    try:
+        return inner_folds(patches, settings.estimate_folds, 0)
+    except InputError:
+        return InnerFolds([])
+
+
+def find_testable(patches: PatchSet, folds: list[Fold]) -> Mask:
+    """Which labels are held out from a fit that knows their class and another."""
+    testable = np.zeros(len(patches), bool)
+    for train, test in folds:
+        known = np.unique(patches.targets[train])
+        testable[test] = np.isin(patches.targets[test], known) & (len(known) > 1)
+    return testable
+
+
+def can_calibrate(testable: Mask) -> bool:
+    """Whether enough labels can be held out to tell how sure a fit should be."""
+    return bool(testable.sum() >= MIN_CALIBRATING_LABELS)
+
+
+def spread_classes(probabilities: Embeddings, targets: list[int], now: Snapshot) -> Embeddings:
+    """Probabilities (rows, these targets) with a column for every target."""
+    spread = np.zeros((len(probabilities), len(now.classes.names)), np.float32)
+    spread[:, targets] = probabilities
+    return spread

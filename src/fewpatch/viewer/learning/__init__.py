@@ -1,0 +1,1 @@
+"""What the labels say about the tissue: quick fits for the screen, and the model that is saved."""
