@@ -1,44 +1,53 @@
-// Starts each part of the page, and sends keys to the tab on show.
+// Starts each part of the page, and shows the chosen tab.
 
-import { $ } from "./dom.js";
-import { grids, startGrids } from "./grids.js";
-import { startPanels } from "./panels.js";
-import { emit, now, poll, setup, showTab, undo } from "./session.js";
-import { slideKeys, startSlides } from "./slide.js";
-import { answer, startSuggested, suggestedKeys } from "./suggested.js";
+import { Refusal } from "./api.js";
+import { choices, choose } from "./choices.js";
+import { $, all } from "./dom.js";
+import { on } from "./events.js";
+import { startHistory } from "./history.js";
+import { startKeys } from "./keys.js";
+import { startOutbox } from "./outbox.js";
+import { startAccuracy } from "./panels/accuracy.js";
+import { startClasses } from "./panels/classes.js";
+import { startProgress } from "./panels/progress.js";
+import { startResults } from "./panels/results.js";
+import { startBrowsing } from "./patches/browse.js";
+import { startSimilar } from "./patches/similar.js";
+import { startSuggested } from "./patches/suggested.js";
+import { poll, setup } from "./session.js";
+import { startSlide } from "./slide/slide.js";
+import { startStatus } from "./status.js";
+import { toast } from "./toast.js";
 
-const KEYS = { slide: slideKeys, suggested: suggestedKeys, patches: grids.patches.keys, similar: grids.similar.keys };
-
-function useClass(target) {
-  if (target >= now.classes.length) return;
-  if (now.tab === "suggested") return answer(target);
-  if (now.tab in grids) return grids[now.tab].label(target);
-  now.active = target;
-  emit("active");
+function showTab() {
+  document.body.dataset.tab = choices.tab;
+  for (const button of all("#tabs button")) {
+    button.ariaPressed = button.value === choices.tab;
+    $(`#${button.value}`).hidden = button.value !== choices.tab;
+  }
 }
 
-addEventListener("keydown", (event) => {
-  if (event.repeat || event.altKey || event.target.matches("input:not([type]), dialog *")) return;
-  const key = event.key.toLowerCase();
-  if (key === "z" && !event.shiftKey) return undo();
-  if (event.ctrlKey || event.metaKey) return;
-  const digit = /^(?:Digit|Numpad)(\d)$/.exec(event.code); // by place, since some layouts need Shift for digits
-  const action = digit ? () => useClass((Number(digit[1]) + 9) % 10) : KEYS[now.tab][key];
-  if (action) {
-    event.preventDefault(); // or a menu that has the focus would jump to an entry
-    action();
-  }
-}, true);
+addEventListener("error", (event) => {
+  if (event.error instanceof Refusal) event.preventDefault();
+  if (event.error) toast(event.error.message);
+});
 
 const hasSlides = setup.slides.length > 0;
 document.title = `${setup.name} · fewpatch`;
 $("#data-name").textContent = setup.name;
-$("#slides").hidden = $("[data-tab=slide]").hidden = !hasSlides;
-$("#undo").onclick = undo;
-for (const button of $("#tabs").children) button.onclick = () => showTab(button.dataset.tab);
-startPanels(useClass);
-startSuggested();
-startGrids();
-showTab(hasSlides ? "slide" : now.classes.some((each) => each.count) ? "patches" : "suggested");
-if (hasSlides) startSlides();
+for (const element of all(".needs-slides")) element.hidden = !hasSlides;
+for (const button of all("#tabs button")) button.onclick = () => choose({ tab: button.value });
+on("tab", showTab);
+
+const tabs = { suggested: startSuggested(), patches: startBrowsing(), similar: startSimilar() };
+if (hasSlides) tabs.slide = startSlide();
+startKeys(tabs);
+startClasses((target) => tabs[choices.tab].useClass(target));
+startAccuracy();
+startProgress();
+startResults();
+startHistory();
+startOutbox();
+startStatus();
+choose({ tab: choices.tab });
 poll();
