@@ -1,6 +1,9 @@
 """A connection that drops and comes back loses nothing, and the status is always true."""
 
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import made_slides
 import pytest
@@ -96,12 +99,16 @@ def test_what_a_closed_or_reloaded_tab_left_is_saved(viewer, tunnel, tab, visit)
     assert tab.page.evaluate("localStorage.length") == 0
 
 
-def test_an_old_address_is_explained_and_its_changes_reach_the_new_one(slides, tunnel, visit):
-    with viewing.opened(slides) as viewer:
-        old = visit(tunnel.lead_to(viewer.address))
-        old.add_class("purple")
-        old.label_tiles((64, 64))
-        old.saved("1 label")
+def test_a_killed_server_loses_nothing_and_its_old_address_is_explained(slides, tunnel, visit):
+    command, folder = [sys.executable, "-m", "viewing", slides], Path(viewing.__file__).parent
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            old = visit(tunnel.lead_to(server.stdout.readline().strip()))
+            old.add_class("purple")
+            old.label_tiles((64, 64))
+            old.saved("1 label")
+        finally:
+            server.kill()
     old.label_tiles((96, 64))
     with viewing.opened(slides) as viewer:
         address = tunnel.lead_to(viewer.address)

@@ -69,6 +69,18 @@ def test_from_strokes_to_outlines_areas_and_a_model(tmp_path, visit):
         expect(tab("#areas")).to_be_hidden()
 
 
+def test_the_fine_map_follows_the_view_once_it_is_narrow_enough(viewer, visit):
+    viewer.paint("purple", [(100, 80), (100, 230)], 15)
+    viewer.paint("pink", [(220, 130), (360, 130)], 15)
+    viewer.session.screen.fine_tiles = 100  # the slide is 14 by 10
+    tab = visit(viewer.address)
+    expect(tab("#grain")).to_contain_text("Zoom in for the fine map")
+    tab("#zoom-in").click()
+    expect(tab("#grain")).to_have_text("Fine map of this view.")
+    tab("#zoom-fit").click()
+    expect(tab("#grain")).to_contain_text("Zoom in for the fine map")
+
+
 def test_a_stroke_is_as_wide_as_its_cursor_says_and_is_drawn_at_once(viewer, tab):
     purple = class_colours(viewer)[0]
     tab.press("b")

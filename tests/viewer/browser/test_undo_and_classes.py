@@ -36,7 +36,7 @@ def test_undo_shows_where_it_acts_and_takes_one_step(viewer, tab):
     tab.saved("3 labels")
 
     tab.press("e")
-    tab.drag((340, 170))  # where there is nothing to erase
+    tab.drag((340, 170), (340, -15))  # where there is nothing to erase, and off the slide
     tab.saved()
     tab.press("z")
     tab.saved("2 labels")

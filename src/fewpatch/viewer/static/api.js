@@ -13,7 +13,9 @@ export class Refusal extends Error {}
 export class Outage extends Error {}
 
 export function address(path, query = {}) {
-  const pairs = Object.entries({ ...query, token }).flatMap(([key, value]) => [value ?? []].flat().map((v) => [key, v]));
+  const pairs = Object.entries({ ...query, token }).flatMap(([key, value]) =>
+    [value ?? []].flat().map((v) => [key, v]),
+  );
   return `api/${path}?${new URLSearchParams(pairs)}`;
 }
 

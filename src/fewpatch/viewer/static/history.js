@@ -55,7 +55,10 @@ function forget({ id, of = id }) {
 
 function announce({ kind, outcome }) {
   const rows = choices.tab === "slide" ? [] : outcome.rows.slice(0, MOST_PICTURES);
-  toast(`${STEPS[kind].result}: ${outcome.text}`, rows.map((row) => picture(address(`patches/${row}/picture`))));
+  toast(
+    `${STEPS[kind].result}: ${outcome.text}`,
+    rows.map((row) => picture(address(`patches/${row}/picture`))),
+  );
 }
 
 function showButtons() {

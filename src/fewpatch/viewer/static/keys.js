@@ -27,11 +27,13 @@ function findAction(event, tab) {
 
 /** Each of `tabs` has `keys`, its actions by key, and `useClass(target)`, what a class's number does there. */
 export function startKeys(tabs) {
-  addEventListener("keydown", (event) => {
+  const onKey = (event) => {
     if (event.target.matches("input:not([type])") || $("dialog[open]")) return;
+    if (event.repeat && event.key === "Enter") event.preventDefault(); // or a held key would click again and again
     const action = findAction(event, tabs[choices.tab]);
     if (!action) return;
     event.preventDefault(); // or a menu that has the focus would jump to an entry
     if (!event.repeat) action();
-  }, true);
+  };
+  addEventListener("keydown", onKey, true);
 }

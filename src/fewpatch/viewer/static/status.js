@@ -6,6 +6,9 @@ import { on } from "./events.js";
 import { dismissRefusals, giveUp, outbox } from "./outbox.js";
 import { now } from "./session.js";
 
+const CARRY_ON = "Carry on: this browser keeps your changes, and saves them when it is back.";
+const RESTART = "If the viewer has stopped, start it again with the same --port and open the new address.";
+
 function describeSaving(outage) {
   const { waiting, refusals } = outbox;
   if (outage && waiting.length) return ["bad", `${counted(waiting.length, "change")} not saved yet`];
@@ -16,14 +19,15 @@ function describeSaving(outage) {
 /** The banner's `text`, and its button's `label` and `action` if it has one. */
 function describeTrouble(outage) {
   if (outage?.cause === "cut") {
-    const restart = "If the viewer has stopped, start it again with the same --port and open the new address.";
-    return { text: `${outage.message} Carry on: this browser keeps your changes, and saves them when it is back. ${restart}` };
+    return { text: `${outage.message} ${CARRY_ON} ${RESTART}` };
   }
   if (outage?.cause === "old address") {
     const kept = outbox.waiting.length ? " Open it in this browser, and the changes that wait here are saved." : "";
     return { text: outage.message + kept };
   }
-  if (outbox.outage) return { text: `${outbox.outage.message} Trying again.`, label: "Drop this change", action: giveUp };
+  if (outbox.outage) {
+    return { text: `${outbox.outage.message} Trying again.`, label: "Drop this change", action: giveUp };
+  }
   if (outage) return { text: outage.message };
   if (outbox.refusals.length) {
     return { text: `Not saved. ${[...new Set(outbox.refusals)].join(" ")}`, label: "Dismiss", action: dismissRefusals };

@@ -6,12 +6,17 @@ import { $, make, percent } from "../dom.js";
 import { on } from "../events.js";
 
 const AFTER_MS = 700; // of quiet, so that cross-validation does not compete with the overlay
-const CAUTION = "Suggested patches are harder than average, and look-alikes easier. For a figure to report, evaluate on new slides.";
+const CAUTION =
+  "Suggested patches are harder than average, and look-alikes easier. For a figure to report, evaluate on new slides.";
 
 const muted = (text) => make("p", { className: "muted" }, text);
 
 function makeSlideRow({ slide, right, labels }) {
-  const parts = [make("span", {}, slide), make("progress", { value: right / labels }), make("small", {}, `${right} / ${labels}`)];
+  const parts = [
+    make("span", {}, slide),
+    make("progress", { value: right / labels }),
+    make("small", {}, `${right} / ${labels}`),
+  ];
   return make("div", { className: "by-slide", title: slide }, ...parts);
 }
 

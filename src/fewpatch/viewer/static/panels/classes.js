@@ -8,7 +8,8 @@ import { changesSince } from "../outbox.js";
 import { classes, now } from "../session.js";
 
 const waiting = (kind) => changesSince(now.version).filter((change) => change.kind === kind);
-const nameOf = (target) => waiting("rename").findLast((each) => each.target === target)?.name ?? now.classes[target].name;
+const nameOf = (target) =>
+  waiting("rename").findLast((each) => each.target === target)?.name ?? now.classes[target].name;
 
 function describeLabels(count, shapes) {
   const labels = counted(count, "label");
@@ -38,13 +39,14 @@ function rename(row, target) {
 function offerRemoval(target) {
   const { name, count, shapes } = now.classes[target];
   const others = classes().filter((each) => each.target !== target);
+  const options = others.map((each) => [each.target, each.name]);
   const finish = (change) => {
     $("#removal").close();
     perform(change);
   };
   $("#removal h1").textContent = `Merge or delete ${name}`;
-  $("#removal p").textContent = `${describeLabels(count, shapes)}. Merging moves them, and deleting removes them. You can undo either.`;
-  fillMenu($("#merge-into"), others.map((each) => [each.target, each.name]));
+  $("#removal b").textContent = describeLabels(count, shapes);
+  fillMenu($("#merge-into"), options);
   $("#merging").hidden = !others.length;
   $("#merge").onclick = () => finish({ kind: "merge", target, into: Number($("#merge-into").value) });
   $("#delete").onclick = () => finish({ kind: "delete", target });
@@ -53,10 +55,13 @@ function offerRemoval(target) {
 
 function makeRow(target, useClass) {
   const parts = [make("kbd"), make("i"), make("span"), make("small")];
-  const row = make("div", { className: "class" },
+  const row = make(
+    "div",
+    { className: "class" },
     make("button", { className: "choose", onclick: (click) => isRepeated(click) || useClass(target) }, ...parts),
     make("button", { className: "rename", title: "Rename", onclick: () => rename(row, target) }, "✎"),
-    make("button", { className: "remove", title: "Merge or delete", onclick: () => offerRemoval(target) }, "⋯"));
+    make("button", { className: "remove", title: "Merge or delete", onclick: () => offerRemoval(target) }, "⋯"),
+  );
   return row;
 }
 
@@ -66,8 +71,7 @@ function fillRow(row, { target, colour, count, shapes }, place) {
   $("i", row).replaceWith(swatch(colour));
   $("span", row).textContent = name;
   $("small", row).textContent = shapes ? `${number(count)} · ${number(shapes)}` : number(count);
-  $("small", row).title = describeLabels(count, shapes);
-  $(".choose", row).title = name;
+  $(".choose", row).title = `${name}: ${describeLabels(count, shapes)}`;
   $(".choose", row).ariaPressed = choices.tab === "slide" && target === choices.active;
   $(".rename", row).ariaLabel = `Rename ${name}`;
   $(".remove", row).ariaLabel = `Merge or delete ${name}`;
@@ -75,7 +79,8 @@ function fillRow(row, { target, colour, count, shapes }, place) {
 
 function showClasses(useClass) {
   const listed = classes();
-  const rows = keepChildren($("#classes"), listed.map((each) => each.target), (target) => makeRow(target, useClass));
+  const targets = listed.map((each) => each.target);
+  const rows = keepChildren($("#classes"), targets, (target) => makeRow(target, useClass));
   rows.forEach((row, place) => fillRow(row, listed[place], place));
   const total = (field) => listed.reduce((sum, each) => sum + each[field], 0);
   $("#label-count").textContent = describeLabels(total("count"), total("shapes"));

@@ -14,7 +14,15 @@ function explainModel({ path, command, notes }) {
 function explainExport({ labels, shapes, paths: [table, qupath], command, notes }) {
   const exported = shapes ? `${counted(labels, "label")} and ${counted(shapes, "shape")}` : counted(labels, "label");
   const outlines = qupath ? ["A GeoJSON file for each slide, to drag into QuPath:", code(qupath)] : [];
-  return [`${exported} exported`, "A label table:", code(table), ...outlines, "To train on them:", code(command), ...notes];
+  return [
+    `${exported} exported`,
+    "A label table:",
+    code(table),
+    ...outlines,
+    "To train on them:",
+    code(command),
+    ...notes,
+  ];
 }
 
 function showResult([title, ...parts]) {

@@ -30,7 +30,9 @@ const browse = refresher(async () => {
   lastStart = Math.max(Math.ceil(total / PAGE) - 1, 0) * PAGE;
   if (start !== choices.start) choose({ start }); // the list has shrunk
   grid.show(patches, listing(), version);
-  $("#range").textContent = total ? `${number(start + 1)}–${number(start + patches.length)} of ${number(total)}` : "None";
+  $("#range").textContent = total
+    ? `${number(start + 1)}–${number(start + patches.length)} of ${number(total)}`
+    : "None";
   $("#list-note").textContent = note;
   $("#earlier").disabled = !start;
   $("#later").disabled = start >= lastStart;

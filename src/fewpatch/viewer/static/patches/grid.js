@@ -20,7 +20,9 @@ function describe(patch, target) {
   const lines = [];
   if (label) lines.push([swatch(label.colour), make("b", {}, label.name)]);
   else if (patch.skipped) lines.push([make("span", {}, "Skipped")]);
-  if (likeliest && likeliest !== label) lines.push([make("span", {}, `${percent(patch.probability)} ${likeliest.name}?`)]);
+  if (likeliest && likeliest !== label) {
+    lines.push([make("span", {}, `${percent(patch.probability)} ${likeliest.name}?`)]);
+  }
   if (!lines.length) lines.push([make("span", {}, "Unlabelled")]);
   return lines.map((parts) => make("small", {}, ...parts));
 }
@@ -36,17 +38,19 @@ export class Grid {
     a: () => this.#select(this.#selected.size ? [] : this.#rows()),
     e: () => this.#change({ kind: "clear" }),
     f: () => this.#withLast(({ row }) => choose({ example: row, tab: "similar" })),
-    l: () => setup.slides.length && this.#withLast((patch) => emit("locate", patch)),
+    l: () => this.#withLast((patch) => emit("locate", patch)),
   };
 
   constructor(tab) {
-    const button = (text, key) => make("button", { onclick: this.keys[key] }, `${text} `, make("kbd", {}, key.toUpperCase()));
+    const button = (text, key) =>
+      make("button", { onclick: this.keys[key] }, `${text} `, make("kbd", {}, key.toUpperCase()));
     this.tab = tab;
     this.cards = make("div", { className: "grid" });
     this.status = make("span", { className: "status" });
     this.whenSelected = [button("Erase label", "e"), button("More like this", "f")];
     if (setup.slides.length) this.whenSelected.push(button("Show on slide", "l"));
-    this.bar = make("div", { className: "selection", hidden: true }, this.status, button("All or none", "a"), ...this.whenSelected);
+    this.bar = make("div", { className: "selection", hidden: true });
+    this.bar.append(this.status, button("All or none", "a"), ...this.whenSelected);
     $(`#${tab}`).append(this.cards, this.bar);
     on("outbox", () => this.#showLabels());
   }
@@ -60,7 +64,6 @@ export class Grid {
     const isNew = listing !== this.#listing;
     const scrollTop = isNew ? 0 : this.cards.scrollTop;
     [this.#patches, this.#listing, this.#version] = [patches, listing, version];
-    if (isNew) this.#anchor = null;
     keepChildren(this.cards, this.#rows(), (row) => this.#makeCard(patches.find((patch) => patch.row === row)));
     this.#showLabels();
     this.#select(isNew ? [] : [...this.#selected].filter((row) => this.#rows().includes(row)));
@@ -73,9 +76,10 @@ export class Grid {
   }
 
   #makeCard(patch) {
-    const card = make("button", { title: patch.name }, picture(address(`patches/${patch.row}/picture`), { fetchPriority: "low" }), make("div"));
+    const image = picture(address(`patches/${patch.row}/picture`), { fetchPriority: "low" }); // so that changes go first
+    const card = make("button", { title: patch.name }, image, make("div"));
     card.onclick = (click) => this.#click(patch.row, click.shiftKey);
-    card.ondblclick = () => patch.slide !== null && emit("locate", patch);
+    card.ondblclick = () => emit("locate", patch);
     return card;
   }
 
@@ -124,6 +128,8 @@ export class Grid {
     const unseen = [...this.#selected].filter((row) => !visible.includes(row));
     this.#select(unseen);
     if (rows.length) perform({ ...change, rows }, { tab: this.tab });
-    if (unseen.length) toast(`Left as before: ${counted(unseen.length, "patch", "patches")} whose picture has not loaded.`);
+    if (unseen.length) {
+      toast(`Left as before: ${counted(unseen.length, "patch", "patches")} whose picture has not loaded.`);
+    }
   }
 }

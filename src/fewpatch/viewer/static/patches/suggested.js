@@ -23,7 +23,8 @@ let exhausted = false;
 
 const rowsOf = (patches) => patches.map(({ row }) => row);
 const without = (row) => queue.filter((patch) => patch.row !== row);
-const isVisible = (row) => choices.tab === "suggested" && queue[0]?.row === row && isLoaded($(`#pictures [data-key="${row}"]`));
+const isVisible = (row) =>
+  choices.tab === "suggested" && queue[0]?.row === row && isLoaded($(`#pictures [data-key="${row}"]`));
 
 const refill = refresher(async () => {
   if (choices.tab !== "suggested" || outbox.waiting.length) return; // the server would suggest what is answered
@@ -41,7 +42,9 @@ const refill = refresher(async () => {
 
 function explainEmpty() {
   if (now.running) return "Suggestions appear as soon as the first patches are embedded.";
-  return exhausted ? "Every patch is labelled or skipped. Review the labels under Patches." : "Waiting for suggestions…";
+  return exhausted
+    ? "Every patch is labelled or skipped. Review the labels under Patches."
+    : "Waiting for suggestions…";
 }
 
 function show() {
@@ -89,7 +92,8 @@ const once = (action) => (click) => (isRepeated(click) ? toast("A double click c
 
 function showAnswers() {
   const buttons = classes().map(({ name, colour, target }, place) =>
-    make("button", { onclick: once(() => useClass(target)) }, swatch(colour), make("span", {}, name), classKey(place)));
+    make("button", { onclick: once(() => useClass(target)) }, swatch(colour), make("span", {}, name), classKey(place)),
+  );
   $("#answers").replaceChildren(...buttons);
   if (!buttons.length) $("#answers").append(make("p", { className: "muted" }, "Add your classes first, on the right."));
 }
@@ -97,7 +101,7 @@ function showAnswers() {
 const keys = {
   s: () => answer({ kind: "skip" }),
   f: () => queue.length && choose({ example: queue[0].row, tab: "similar" }),
-  l: () => queue.length && setup.slides.length && emit("locate", queue[0]),
+  l: () => queue.length && emit("locate", queue[0]),
 };
 
 export function startSuggested() {

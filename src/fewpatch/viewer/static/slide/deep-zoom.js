@@ -41,11 +41,6 @@ export function pointAt({ clientX, clientY }) {
   return [(clientX - frame.left - left) / scale, (clientY - frame.top - top) / scale];
 }
 
-export function isInView([x, y, width, height]) {
-  const [left, top, across, down] = viewBox();
-  return x >= left && y >= top && x + width <= left + across && y + height <= top + down;
-}
-
 export function fit(box) {
   rememberBox(box);
   if (!isOpen) return;

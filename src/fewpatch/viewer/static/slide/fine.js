@@ -3,7 +3,7 @@
 import { rgb } from "../dom.js";
 import { now } from "../session.js";
 import { Heat, NONE, rasterise } from "./heat.js";
-import { makePath } from "./shapes.js";
+import { makePath, trace } from "./shapes.js";
 
 const FILL = 0.75; // of the heatmap's opacity, so that the outlines stand out
 const OUTLINE_PX = 2;
@@ -14,10 +14,12 @@ export class FineMap {
   constructor({ x, y, step, columns, rows, planes, outlines }, layer, isPartial) {
     Object.assign(this, { step, columns, rows, layer });
     this.box = [x, y, columns * step, rows * step];
-    this.heat = new Heat(Uint8Array.from(atob(planes), (character) => character.charCodeAt(0)), layer);
+    const bytes = Uint8Array.from(atob(planes), (character) => character.charCodeAt(0));
+    this.heat = new Heat(bytes, layer);
     this.outlines = outlines.map(({ target, rings }) => ({ target, path: makePath(rings, true) }));
     this.raster = rasterise(columns, rows, (square) => this.heat.colour(square));
-    this.covered = rasterise(columns, rows, (square) => (isPartial && this.heat.likeliest[square] === NONE ? undefined : BLACK));
+    const isKnown = (square) => !isPartial || this.heat.likeliest[square] !== NONE;
+    this.covered = rasterise(columns, rows, (square) => (isKnown(square) ? BLACK : undefined));
   }
 
   /** The square at a level-0 point, or undefined. */
@@ -30,17 +32,24 @@ export class FineMap {
 
   /** Paint it in place of what the pen has painted there. `px` is the length of a screen pixel. */
   paint(pen, px, opacity) {
-    Object.assign(pen, { globalCompositeOperation: "destination-out", globalAlpha: 1 }).drawImage(this.covered, ...this.box);
-    Object.assign(pen, { globalCompositeOperation: "source-over", globalAlpha: opacity, imageSmoothingEnabled: true });
-    if (this.layer !== "classes") return pen.drawImage(this.raster, ...this.box);
+    Object.assign(pen, { globalCompositeOperation: "destination-out", globalAlpha: 1 });
+    pen.drawImage(this.covered, ...this.box);
+    pen.globalCompositeOperation = "source-over";
+    // A map of speckle comes without outlines.
+    if (this.layer === "classes" && this.outlines.length) return this.#paintOutlines(pen, px, opacity);
+    Object.assign(pen, { globalAlpha: opacity, imageSmoothingEnabled: true });
+    pen.drawImage(this.raster, ...this.box);
+  }
+
+  #paintOutlines(pen, px, opacity) {
     for (const { target, path } of this.outlines) {
       const colour = now.classes[target]?.colour;
       if (!colour) continue;
-      Object.assign(pen, { globalAlpha: opacity, fillStyle: rgb(colour, FILL) }).fill(path, "evenodd");
-      Object.assign(pen, { globalAlpha: Math.min(2 * opacity, 1), strokeStyle: rgb(colour), lineWidth: 2 * OUTLINE_PX * px });
+      pen.fillStyle = rgb(colour, FILL * opacity);
+      pen.fill(path, "evenodd");
       pen.save();
       pen.clip(path, "evenodd"); // each class draws on its own side of a shared edge
-      pen.stroke(path);
+      trace(pen, path, rgb(colour, Math.min(2 * opacity, 1)), 2 * OUTLINE_PX * px);
       pen.restore();
     }
   }

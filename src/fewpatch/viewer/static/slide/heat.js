@@ -6,7 +6,13 @@ export const NONE = 255;
 const UNSURE_FADE = 0.65;
 
 // Stops of viridis, which keeps its order for the colour-blind and stands out from H&E.
-export const RAMP = [[68, 1, 84], [59, 82, 139], [33, 145, 140], [94, 201, 98], [253, 231, 37]];
+export const RAMP = [
+  [68, 1, 84],
+  [59, 82, 139],
+  [33, 145, 140],
+  [94, 201, 98],
+  [253, 231, 37],
+];
 
 const SHADES = Array.from({ length: 256 }, (_, byte) => {
   const position = (byte / 256) * (RAMP.length - 1);
@@ -18,7 +24,9 @@ const SHADES = Array.from({ length: 256 }, (_, byte) => {
 export class Heat {
   constructor(planes, layer) {
     const count = planes.length / 3;
-    [this.likeliest, this.uncertainty, this.probability] = [0, 1, 2].map((i) => planes.subarray(i * count, (i + 1) * count));
+    [this.likeliest, this.uncertainty, this.probability] = [0, 1, 2].map((i) =>
+      planes.subarray(i * count, (i + 1) * count),
+    );
     this.layer = layer;
   }
 

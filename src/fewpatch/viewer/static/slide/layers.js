@@ -7,7 +7,7 @@ import { emit, on } from "../events.js";
 import { now, setup } from "../session.js";
 import { slide, viewBox } from "./deep-zoom.js";
 import { FineMap } from "./fine.js";
-import { makePath } from "./shapes.js";
+import { Shape } from "./shapes.js";
 import { Tiles } from "./tiles.js";
 
 const PENDING_MS = 300;
@@ -62,7 +62,7 @@ const refreshFine = layerRefresher(async (mine, path) => {
 const refreshShapes = layerRefresher(async (mine, path) => {
   const { version } = now;
   const { shapes } = await get(`${path}/shapes`);
-  mine.shapes = shapes.map(({ target, own, rings, lines }) => ({ target, own, area: makePath(rings, true), lines: makePath(lines) }));
+  mine.shapes = shapes.map((shape) => new Shape(shape));
   mine.shapesVersion = version;
 });
 

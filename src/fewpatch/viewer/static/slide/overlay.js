@@ -5,9 +5,10 @@ import { $ } from "../dom.js";
 import { on } from "../events.js";
 import { changesSince } from "../outbox.js";
 import { now } from "../session.js";
-import { slide, view } from "./deep-zoom.js";
+import { overlaps } from "./boxes.js";
+import { slide, view, viewBox } from "./deep-zoom.js";
 import { layers } from "./layers.js";
-import { makePath, paintErasure, paintShape, paintStroke } from "./shapes.js";
+import { makePath, paintErasure, paintStroke, trace } from "./shapes.js";
 import { gesture } from "./tools.js";
 
 const ERASER_TRAIL = "#fff8";
@@ -16,7 +17,8 @@ let marked = null;
 
 /** Clear a canvas, and return a pen that takes level-0 pixels; or null while the slide opens. */
 function takePen(canvas) {
-  Object.assign(canvas, { width: canvas.clientWidth * devicePixelRatio, height: canvas.clientHeight * devicePixelRatio });
+  canvas.width = canvas.clientWidth * devicePixelRatio;
+  canvas.height = canvas.clientHeight * devicePixelRatio;
   if (!view()) return null;
   const { left, top, scale } = view();
   const pen = canvas.getContext("2d");
@@ -37,7 +39,7 @@ function paintBrushing(pen, px, change) {
   const [path, width] = [makePath([change.path.flat()]), change.widthUm / slide().mpp];
   if (change.kind === "paint") return paintStroke(pen, px, path, width, now.classes[change.target].colour);
   paintErasure(pen, path, width);
-  if (change === gesture?.change) Object.assign(pen, { strokeStyle: ERASER_TRAIL }).stroke(path);
+  if (change === gesture?.change) trace(pen, path, ERASER_TRAIL, width);
 }
 
 /** The saved labels, and over them those that the server has not sent back yet. */
@@ -47,7 +49,8 @@ function paintLabels() {
   const px = 1 / view().scale;
   const { tiles, shapes, shapesVersion } = layers;
   const unshown = (version) => [...changesSince(version), ...(gesture ? [gesture.change] : [])];
-  for (const shape of shapes) if (now.classes[shape.target]) paintShape(pen, px, shape, now.classes[shape.target].colour);
+  const inView = viewBox();
+  for (const shape of shapes) if (overlaps(inView, shape.box)) shape.paint(pen, px);
   for (const change of unshown(shapesVersion)) if (change.slide === choices.slide) paintBrushing(pen, px, change);
   if (!tiles) return;
   tiles.paintLabels(pen, px);
@@ -63,7 +66,12 @@ export function place(element, box) {
   if (element.hidden) return;
   const [x, y, width, height] = box.map((length) => length * view().scale);
   const { left, top } = view();
-  Object.assign(element.style, { left: `${left + x}px`, top: `${top + y}px`, width: `${width}px`, height: `${height}px` });
+  Object.assign(element.style, {
+    left: `${left + x}px`,
+    top: `${top + y}px`,
+    width: `${width}px`,
+    height: `${height}px`,
+  });
 }
 
 /** Mark a box until the next label, or another slide. */

@@ -4,6 +4,7 @@ import { choices } from "../choices.js";
 import { $, percent, rgb } from "../dom.js";
 import { on } from "../events.js";
 import { classes, now } from "../session.js";
+import { pad } from "./boxes.js";
 import { pointAt, slide, view } from "./deep-zoom.js";
 import { layers } from "./layers.js";
 import { place } from "./overlay.js";
@@ -34,10 +35,7 @@ function showScale() {
 /** The box that the tool would act on at a point, or null. */
 function reachAt(point) {
   if (choices.tool === "move") return null;
-  if (choices.tool === "brush" || choices.tool === "erase") {
-    const width = choices.widthUm / slide().mpp;
-    return [point[0] - width / 2, point[1] - width / 2, width, width];
-  }
+  if (["brush", "erase"].includes(choices.tool)) return pad([...point, 0, 0], choices.widthUm / slide().mpp / 2);
   const tile = layers.tiles?.at(point);
   return tile === undefined ? null : layers.tiles.box(tile);
 }

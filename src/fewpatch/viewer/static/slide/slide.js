@@ -6,8 +6,10 @@ import { picture } from "../connection.js";
 import { $, all, counted, make, number } from "../dom.js";
 import { on } from "../events.js";
 import { now, setup } from "../session.js";
+import { toast } from "../toast.js";
 import { startAreas } from "./areas.js";
-import { fit, isInView, openSlide, startDeepZoom } from "./deep-zoom.js";
+import { contains, pad } from "./boxes.js";
+import { fit, openSlide, startDeepZoom, viewBox } from "./deep-zoom.js";
 import { startLayers } from "./layers.js";
 import { startLegend } from "./legend.js";
 import { mark, startOverlay } from "./overlay.js";
@@ -37,10 +39,8 @@ function showCards() {
 
 /** Mark a box on a slide. The view moves to it if it is out of sight, or with `closely`. */
 function goTo(slide, box, closely) {
-  const [x, y, width, height] = box;
-  const margin = MARGIN * setup.slides[slide].extent;
   if (slide !== choices.slide) choose({ slide });
-  if (closely || !isInView(box)) fit([x - margin, y - margin, width + 2 * margin, height + 2 * margin]);
+  if (closely || !contains(viewBox(), box)) fit(pad(box, MARGIN * setup.slides[slide].extent));
   mark(box);
 }
 
@@ -58,6 +58,7 @@ export function startSlide() {
   on("slide", () => $("#slides").children[choices.slide].scrollIntoView({ block: "nearest" }));
   on("reveal", ({ slide, box }) => box && goTo(slide, box, false));
   on("locate", ({ slide, x, y }) => {
+    if (slide === null) return toast("This patch is an image file, and lies on no slide here.");
     const { extent } = setup.slides[slide];
     choose({ tab: "slide" });
     goTo(slide, [x, y, extent, extent], true);

@@ -3,6 +3,7 @@
 import { rgb } from "../dom.js";
 import { now } from "../session.js";
 import { Heat, NONE, rasterise } from "./heat.js";
+import { trace } from "./shapes.js";
 
 const FRAMES_FROM_PX = 12; // a labelled tile that is smaller on screen is filled instead
 
@@ -37,12 +38,12 @@ export class Tiles {
 
   /** Take the server's four planes, of which the first holds the labels as of `version`. */
   update(planes, layer, version) {
-    const rasteriseTiles = (colourOf) => rasterise(this.columns, this.rows, (index) => colourOf(this.tileAtGridIndex[index]));
     this.version = version;
     this.labels = planes.subarray(0, this.count);
-    this.labelled = [...this.labels.keys()].filter((tile) => this.labels[tile] !== NONE);
+    const labelled = [...this.labels.keys()].filter((tile) => this.labels[tile] !== NONE);
+    this.labelled = Map.groupBy(labelled, (tile) => this.labels[tile]);
     this.heat = new Heat(planes.subarray(this.count), layer);
-    this.heatRaster = rasteriseTiles((tile) => this.heat.colour(tile));
+    this.heatRaster = rasterise(this.columns, this.rows, (index) => this.heat.colour(this.tileAtGridIndex[index]));
   }
 
   paintHeat(pen) {
@@ -57,7 +58,7 @@ export class Tiles {
 
   /** Paint the labels that the server has sent. `px` is the length of a screen pixel. */
   paintLabels(pen, px) {
-    for (const [target, tiles] of Map.groupBy(this.labelled, (tile) => this.labels[tile])) this.frame(pen, px, tiles, target);
+    for (const [target, tiles] of this.labelled) this.frame(pen, px, tiles, target);
   }
 
   frame(pen, px, tiles, target) {
@@ -65,14 +66,14 @@ export class Tiles {
     const width = Math.min(this.extent / 8, 4 * px);
     const isSmall = this.extent < FRAMES_FROM_PX * px;
     const inset = isSmall ? 0 : width / 2 + px;
-    pen.beginPath();
+    const path = new Path2D();
     for (const tile of tiles) {
       const [x, y] = this.box(tile);
-      pen.rect(x + inset, y + inset, this.extent - 2 * inset, this.extent - 2 * inset);
+      path.rect(x + inset, y + inset, this.extent - 2 * inset, this.extent - 2 * inset);
     }
     pen.fillStyle = rgb(now.classes[target].colour);
-    if (isSmall) return pen.fill();
-    Object.assign(pen, { strokeStyle: "white", lineWidth: width + 2 * px }).stroke();
-    Object.assign(pen, { strokeStyle: pen.fillStyle, lineWidth: width }).stroke();
+    if (isSmall) return pen.fill(path);
+    trace(pen, path, "white", width + 2 * px);
+    trace(pen, path, pen.fillStyle, width);
   }
 }

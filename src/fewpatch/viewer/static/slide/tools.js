@@ -6,6 +6,7 @@ import { emit, on } from "../events.js";
 import { perform } from "../history.js";
 import { classes, setup } from "../session.js";
 import { toast } from "../toast.js";
+import { enclose, pad } from "./boxes.js";
 import { holdStill, pointAt, slide, view } from "./deep-zoom.js";
 import { layers } from "./layers.js";
 
@@ -18,18 +19,13 @@ const WIDTHS_UM = [1, 1.5, 2, 3, 5, 7].flatMap((step) => [1, 10, 100, 1000].map(
 export let gesture = null;
 
 const { leastUm, defaultUm, mostUm } = setup.brush;
-const widths = [...new Set([...WIDTHS_UM, defaultUm])].filter((um) => um >= leastUm && um <= mostUm).sort((a, b) => a - b);
+const widths = [...new Set([...WIDTHS_UM, defaultUm])]
+  .filter((um) => um >= leastUm && um <= mostUm)
+  .sort((a, b) => a - b);
 
 const distance = ([x0, y0], [x1, y1]) => Math.hypot(x1 - x0, y1 - y0);
 
 export const activeClass = () => classes().find(({ target }) => target === choices.active);
-
-/** The smallest box that holds these boxes. */
-function enclose(boxes) {
-  const [x, y] = [0, 1].map((axis) => Math.min(...boxes.map((box) => box[axis])));
-  const [right, bottom] = [0, 1].map((axis) => Math.max(...boxes.map((box) => box[axis] + box[axis + 2])));
-  return [x, y, right - x, bottom - y];
-}
 
 /** A stroke of the brush, or of the eraser if `fields` has no class. */
 class Stroke {
@@ -44,8 +40,8 @@ class Stroke {
     if (!isNear && path.length < MOST_POINTS) path.push(point.map((value) => Math.round(10 * value) / 10));
   }
 
-  boxes() {
-    return this.change.path.map(([x, y]) => [x - this.width / 2, y - this.width / 2, this.width, this.width]);
+  box() {
+    return pad(enclose(this.change.path.flat()), this.width / 2);
   }
 }
 
@@ -57,17 +53,19 @@ class TileRun {
   }
 
   reach(point) {
-    const [tiles, from] = [this.tiles, this.last ?? point];
+    const [tiles, rows, from] = [this.tiles, this.change.rows, this.last ?? point];
     const steps = Math.ceil((2 * distance(from, point)) / tiles.extent) || 1;
     for (let step = 1; step <= steps; step++) {
       const tile = tiles.at(from.map((start, axis) => start + ((point[axis] - start) * step) / steps));
-      if (tile !== undefined && !this.change.rows.includes(tiles.first + tile)) this.change.rows.push(tiles.first + tile);
+      if (tile !== undefined && !rows.includes(tiles.first + tile)) rows.push(tiles.first + tile);
     }
     this.last = point;
   }
 
-  boxes() {
-    return this.change.rows.map((row) => this.tiles.box(row - this.tiles.first));
+  /** Null if it met no tile. */
+  box() {
+    const boxes = this.change.rows.map((row) => this.tiles.box(row - this.tiles.first));
+    return boxes.length ? enclose(boxes.flatMap(([x, y, width, height]) => [x, y, x + width, y + height])) : null;
   }
 }
 
@@ -76,23 +74,29 @@ function setGesture(wanted) {
   emit("gesture");
 }
 
-/** The gesture that the tool makes; or nothing, having said why if it should have made one. */
-function makeGesture() {
-  const { tool, active: target } = choices;
-  if (tool === "erase") return new Stroke({ kind: "erase" });
-  if (tool !== "brush" && tool !== "tile") return undefined;
-  if (!activeClass()) return toast(classes().length ? "Choose a class first, on the right." : "Add a class first, on the right.");
-  if (tool === "brush") return new Stroke({ kind: "paint", target });
-  return layers.tiles ? new TileRun(layers.tiles, target) : toast("Not labelled: this slide's tiles have not arrived yet.");
+/** Why the tool cannot be used now, or null. */
+function findObstacle() {
+  if (choices.tool === "erase") return null;
+  if (!classes().length) return "Add a class first, on the right.";
+  if (!activeClass()) return "Choose a class first, on the right.";
+  if (choices.tool === "tile" && !layers.tiles) return "Not labelled: this slide's tiles have not arrived yet.";
+  return null;
 }
+
+const GESTURES = {
+  brush: () => new Stroke({ kind: "paint", target: choices.active }),
+  tile: () => new TileRun(layers.tiles, choices.active),
+  erase: () => new Stroke({ kind: "erase" }),
+};
 
 function begin(event) {
   if (!event.isPrimary) return setGesture(null); // a second finger makes it a pinch
-  if (event.button || event.shiftKey || event.ctrlKey || !view()) return;
-  const begun = makeGesture();
-  if (!begun) return;
+  if (event.button || event.shiftKey || event.ctrlKey || !view() || !GESTURES[choices.tool]) return;
+  if (findObstacle()) return toast(findObstacle());
+  const begun = GESTURES[choices.tool]();
+  begun.pointerId = event.pointerId;
   begun.reach(pointAt(event));
-  setGesture(Object.assign(begun, { pointerId: event.pointerId }));
+  setGesture(begun);
 }
 
 function extend(event) {
@@ -104,23 +108,25 @@ function extend(event) {
 function finish(event) {
   if (gesture?.pointerId !== event.pointerId) return;
   extend(event);
-  const [{ change }, boxes] = [gesture, gesture.boxes()];
+  const [change, box] = [gesture.change, gesture.box()];
   setGesture(null);
-  if (boxes.length) perform(change, { tab: "slide", slide: choices.slide, box: enclose(boxes) });
+  if (box) perform(change, { tab: "slide", slide: choices.slide, box });
   else toast("No tissue was found here, so there is no tile.");
 }
 
 /** With the More like this tool, a click searches and a drag moves the slide. */
-function listenForExample(surface) {
+function listenForExample() {
   let pressed = null;
-  surface.addEventListener("pointerdown", (event) => (pressed = event.isPrimary && !event.button ? [event.x, event.y] : null), true);
-  surface.addEventListener("pointerup", (event) => {
+  const press = (event) => (pressed = event.isPrimary && !event.button ? [event.x, event.y] : null);
+  const release = (event) => {
     const isClick = pressed && distance(pressed, [event.x, event.y]) < CLICK_PX;
     if (choices.tool !== "similar" || !isClick || !view()) return;
     const tile = layers.tiles?.at(pointAt(event));
     if (tile === undefined) toast("There is no tile here.");
     else choose({ example: slide().first + tile, tab: "similar" });
-  }, true);
+  };
+  $("#deep-zoom").addEventListener("pointerdown", press, true);
+  $("#deep-zoom").addEventListener("pointerup", release, true);
 }
 
 function resize(steps) {
@@ -152,7 +158,7 @@ export function startTools() {
   addEventListener("pointermove", extend, true);
   addEventListener("pointerup", finish, true);
   addEventListener("pointercancel", () => setGesture(null), true);
-  listenForExample($("#deep-zoom"));
+  listenForExample();
   holdStill(() => gesture !== null);
   for (const button of all("#tools button")) button.onclick = () => choose({ tool: button.value });
   $("#brush").max = widths.length - 1;
