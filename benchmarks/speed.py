@@ -120,6 +120,14 @@ def table_of(patches, count, path):
     return path
 
 
+def split_classes(table, path, parts=10):
+    """The same patches in ten times the classes, which are generated: each real one is cut up by its files' sizes."""
+    rows = pd.read_csv(table)
+    ranks = rows["path"].map(lambda name: Path(name).stat().st_size).groupby(rows["label"]).rank(pct=True)
+    rows.assign(label=rows["label"] + " " + np.ceil(parts * ranks).astype(str)).to_csv(path, index=False)
+    return path
+
+
 def mosaic_of(patches, tile_count, path, side_px=0):
     rng = np.random.default_rng(0)
     pixels = patches.read(rng.permutation(len(patches))[:1000])
@@ -146,6 +154,8 @@ def time_patches(bench, patches, tag, backbone, sizes):
         bench.run(f"train, {name}", count, ["train", table, "-o", out, *chosen], stock * share, own * share)
         bench.run(f"train again, {name}", count, ["train", table, "-o", out, *chosen], stock * share, warm=True)
         if count > SMALL:
+            many = ["train", split_classes(table, bench.folder / "many.csv"), "-o", out, *chosen]
+            bench.run(f"train again, ten times the classes, {name}", count, many, warm=True)
             pd.read_csv(table).drop(columns="label").to_csv(bench.folder / "pool.csv", index=False)
             suggest = ["suggest", "pool.csv", "-o", f"{out}-next.csv", *chosen]
             bench.run(f"suggest, cached, {name}", count, suggest, stock * share, warm=True)
@@ -188,8 +198,8 @@ def main():
             mpp = ["--mpp", options.slide_mpp] if slide == options.slide and options.slide_mpp else []
             limit = min(decoding, own)
             bench.run(f"predict, {name}", count, ["predict", model, slide, "-o", slide.stem, *mpp], stock, limit)
-        crops = ["--backbone", "resnet18", "--patch-size", 64, "--steps", 50, "--set", "encoder.max_pool=true"]
-        bench.run("pretrain, 50 steps at 64 px", 50 * 32, ["pretrain", folder / "first-400.csv", *crops, "-o", "weak"])
+        crops = ["--steps", 50]
+        bench.run("pretrain, 50 steps", 50 * 64, ["pretrain", folder / "first-400.csv", *crops, "-o", "weak"])
         bench.run("compare more-labels", SMALL, ["compare", "more-labels", "--data", "first-400.csv", "-o", "curve"])
         bench.run("embed", LARGE, ["embed", f"first-{LARGE}.csv"], stock, own)
         for kind in "onnx", "wsinfer":
