@@ -3,14 +3,17 @@
 import copy
 
 import pytest
+import tiny
 import torch
 from made_models import random_model, random_pixels
 
+from fewpatch.commands.load import load
 from fewpatch.inference import precision, quantise
 from fewpatch.inference.devices import has_bf16
 from fewpatch.inference.precision import exact_runtime, fast_runtime
 from fewpatch.model.encoder import Encoder
 from fewpatch.model.pixels import to_unit
+from fewpatch.training.fit import fit
 
 CPU, SIDE = torch.device("cpu"), 64
 
@@ -157,3 +160,9 @@ def test_rounding_errors_cancel_over_a_kernel():
     levels, scales = quantise.weight_levels(weight)
     errors = levels - weight / scales[:, None, None]
     assert abs(levels).max() <= 127 and abs(errors).max() <= 1 and abs(errors.sum(2)).max() <= 0.501
+
+
+def test_a_network_that_is_fine_tuned_only_to_be_scored_is_not_exported(tmp_path):
+    patches = load(tiny.write_patches(tmp_path / "data")[1])
+    model = fit(patches, tiny.recipe("paper-crc", loop={"steps": 1}), for_maps=False).model
+    assert not exact_runtime(model.encoder, CPU).uses_onnx and not list(tmp_path.rglob("graphs/*"))

@@ -142,6 +142,7 @@ def _settle_near_ties(found: Predictions, model: Model, patches: PatchSet, fast:
         chunks = split_rows(len(patches), HEAD_ROWS)
         leads = np.concatenate([measure_leads(_mix_tokens(found, model, chunk)) for chunk in chunks])
         sample = _mix_tokens(found, model, rows)
+    token_sums = _sum_tokens(found)
     while len(rows):
         _fill_rows(found, model, patches, rows, exact, "Settling near ties")
         if checks_tokens and not settled.any():
@@ -150,6 +151,14 @@ def _settle_near_ties(found: Predictions, model: Model, patches: PatchSet, fast:
         # Near ties may be of a tissue that the sample missed, and show a larger error than it did.
         unsafe |= find_unsafe_patches(logits, logits[settled], _to_logits(found.probabilities[settled]))
         rows = np.flatnonzero(~settled if unsafe.mean() > MAX_UNSAFE else unsafe & ~settled)
+    if found.tokens is not None:  # rounding also shifts each class's logit throughout, which would move the shares
+        shift = (_sum_tokens(found) - token_sums) / np.count_nonzero(settled) / model.encoder.token_side**2
+        np.add(found.tokens, shift.astype(np.float32), out=found.tokens, where=~settled[:, None, None, None])
+
+
+def _sum_tokens(found: Predictions) -> npt.NDArray[np.float64]:
+    """Each class's logit, summed over all tokens."""
+    return np.zeros(0) if found.tokens is None else found.tokens.sum((0, 1, 2), np.float64)
 
 
 def _to_logits(probabilities: Floats32) -> Floats32:

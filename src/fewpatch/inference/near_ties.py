@@ -14,9 +14,10 @@ Floats = npt.NDArray[np.floating]
 
 # The shares that may be expected to differ from float32.
 MAX_CHANGED_PATCHES = 0.0015
-MAX_CHANGED_TOKENS = 0.0035
+MAX_CHANGED_TOKENS = 0.0046
 MAX_MOVED_PATCHES = 0.001
 LARGE_MOVE = 0.1  # in a probability
+NEIGHBOURS_RISK = 0.5  # the share of a tile's risk that comes, through its tokens' context, from the tiles around it
 
 
 def measure_leads(logits: Floats, ranking: Floats | None = None) -> Floats:
@@ -53,8 +54,12 @@ def _measure_odds(logits: Floats, ranking: Floats) -> Floats:
 
 
 def find_unsafe_tiles(leads: Floats, error: float) -> Mask:
-    """From the leads of (tiles, tokens), the fewest tiles to run again for the map to be safe."""
-    return _pick_riskiest(_chance_to_exceed(leads, error).mean(1), MAX_CHANGED_TOKENS)
+    """From the leads of (tiles, tokens), the fewest tiles to run again for the map to be safe.
+
+    A tile that is run again keeps some of its risk, as long as its neighbours are not.
+    """
+    risks = _chance_to_exceed(leads, error).mean(1)
+    return _pick_riskiest(risks, MAX_CHANGED_TOKENS, NEIGHBOURS_RISK)
 
 
 def _chance_to_exceed(distances: Floats, error: float) -> Floats:
@@ -62,8 +67,11 @@ def _chance_to_exceed(distances: Floats, error: float) -> Floats:
     return np.asarray(np.exp(-distances / error) / 2)
 
 
-def _pick_riskiest(risks: Floats, allowed: float) -> Mask:
+def _pick_riskiest(risks: Floats, allowed: float, from_neighbours: float = 0) -> Mask:
     safest_first = np.argsort(risks, kind="stable")
+    left = risks[safest_first].cumsum(dtype=np.float64)
+    share_left = np.arange(1, len(risks) + 1) / len(risks)
+    expected = left + from_neighbours * share_left * (left[-1] - left)
     picked = np.zeros(len(risks), bool)
-    picked[safest_first] = risks[safest_first].cumsum(dtype=np.float64) > allowed * len(risks)
+    picked[safest_first] = expected > allowed * len(risks)
     return picked

@@ -64,7 +64,7 @@ def fast_runtime(encoder: Encoder, device: torch.device) -> Runtime:
 
 def _suits_onnx(encoder: Encoder, device: torch.device) -> bool:
     weights = sum(weight.numel() for weight in encoder.parameters())
-    return device.type == "cpu" and MIN_EXPORTED_WEIGHTS <= weights <= MAX_EXPORTED_WEIGHTS
+    return device.type == "cpu" and not encoder.is_throwaway and MIN_EXPORTED_WEIGHTS <= weights <= MAX_EXPORTED_WEIGHTS
 
 
 def _locate_graph(encoder: Encoder, kind: str) -> Path:

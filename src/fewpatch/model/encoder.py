@@ -85,6 +85,7 @@ class Encoder(nn.Module):
 
     mean: Tensor
     std: Tensor
+    is_throwaway = False  # it will be scored once and dropped, which does not repay an export to ONNX
 
     def __init__(self, info: EncoderInfo, network: nn.Module | None = None) -> None:
         super().__init__()

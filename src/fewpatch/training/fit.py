@@ -67,7 +67,7 @@ def fit(
 ) -> Fitted:
     """Train a classifier on the labelled rows of `patches`, with a token head if it is `for_maps`.
 
-    The caller deletes `checkpoint` when done.
+    One that is not is only scored, as in a comparison. The caller deletes `checkpoint` when done.
     """
     if unlabelled is not None and recipe.head is None:
         raise InputError(f"recipe {recipe.name}: it cannot use --unlabelled. Use quick or best.")
@@ -90,6 +90,7 @@ def fit(
         sample = _sample_classes(patches)
         before = _compute_logits(network, sample, device) if recipe.head else None
         training_log = optimise(network, patches, start.loop, recipe.augment, seed, device, validation, checkpoint)
+        start.encoder.is_throwaway = not for_maps
         known = collect_features(start.encoder, sample, ProjectionSettings(views=int(for_maps)), device)
         if before is not None:
             # Fine-tuning grows surer than it grows right, and has left no held-out slide to calibrate on.
