@@ -19,6 +19,7 @@ import fewpatch
 from fewpatch.cli.options import parse_assignments
 
 PLAN = Path(__file__).with_name("plans") / "cohorts.toml"
+COHORTS = "CRC", "EBHI", "Gleason", "Hospitals", "PCam"
 ENDS = ["score", "score_low", "score_high"]
 
 
@@ -33,16 +34,13 @@ def split_hospitals(data: Path, out: Path) -> list[dict]:
     return [{"data": train, "test": test} for train, test in (paths, paths[::-1])]
 
 
-def list_cohorts(data: Path, out: Path, tune: bool) -> dict[str, list[dict]]:
-    """Each cohort's arguments of `compare`. Where there are several sets, their scores are averaged."""
-    pcam_test = data / "pcam" / ("valid" if tune else "test")
-    return {
-        "CRC": [{"data": data / "crc.csv", "mpp": 0.495}],
-        "EBHI": [{"data": data / "ebhi.csv", "mpp": 1}],
-        "Gleason": [{"data": data / "gleason.csv"}],
-        "Hospitals": split_hospitals(data, out),
-        "PCam": [{"data": data / "pcam" / "train", "test": pcam_test, "mpp": 0.97}],
-    }
+def list_sides(cohort: str, data: Path, out: Path, tune: bool) -> list[dict]:
+    """A cohort's arguments of `compare`. Where there are several sets, their scores are averaged."""
+    if cohort == "Hospitals":
+        return split_hospitals(data, out)
+    if cohort == "PCam":
+        return [{"data": data / "pcam" / "train", "test": data / "pcam" / ("valid" if tune else "test"), "mpp": 0.97}]
+    return [{"data": data / f"{cohort.lower()}.csv", "mpp": {"CRC": 0.495, "EBHI": 1, "Gleason": 0.95}[cohort]}]
 
 
 def format_scores(scores: pd.DataFrame) -> pd.DataFrame:
@@ -73,6 +71,8 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--plan", type=Path, default=PLAN)
     parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--cohorts", nargs="+", choices=COHORTS, default=COHORTS)
+    parser.add_argument("--jobs", type=int, help="workers")
     parser.add_argument("--tune", action="store_true")
     parser.add_argument("--set", action="append", default=[], help="change a key of the plan")
     options = parser.parse_args()
@@ -82,10 +82,11 @@ def main() -> None:
     first = 100 if options.tune else 0
     changes = {"seeds": list(range(first, first + options.seeds)), **parse_assignments(options.set)}
     found = []
-    for cohort, sides in list_cohorts(options.data.resolve(), options.out, options.tune).items():
-        for number, arguments in enumerate(sides, 1):
+    executor = fewpatch.Executor(jobs=options.jobs)
+    for cohort in options.cohorts:
+        for number, arguments in enumerate(list_sides(cohort, options.data.resolve(), options.out, options.tune), 1):
             folder = options.out / f"{cohort.lower()}-{number}"
-            scores = fewpatch.compare(options.plan, folder, changes=changes, **arguments).scores
+            scores = fewpatch.compare(options.plan, folder, changes=changes, executor=executor, **arguments).scores
             pooled = [f"pooled_balanced_accuracy{end}" for end in ("", "_low", "_high")]
             scores[ENDS] = scores[pooled]
             found.append(scores.assign(cohort=cohort, labels_per_class=scores["labels_per_class"].astype(str)))

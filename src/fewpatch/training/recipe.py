@@ -63,7 +63,7 @@ class ProbeSettings(ProjectionSettings):
 
     landmarks: NonNegativeInt = 1024  # of the kernel; 0 keeps the head linear
     c: PositiveFloat = 300  # scikit-learn's C, times the root of the number of labels
-    c_factors: Annotated[tuple[PositiveFloat, ...], Field(min_length=1)] = (0.3, 1, 3)  # the folds choose one
+    c_factors: Annotated[tuple[PositiveFloat, ...], Field(min_length=1)] = (0.05, 0.3, 2)  # the folds choose one
     pool: PositiveInt = 10_000  # the most unlabelled patches used
     estimate_folds: NonNegativeInt = 5
 

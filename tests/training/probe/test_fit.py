@@ -51,6 +51,15 @@ def test_the_temperature_that_made_the_labels_is_found():
     assert fit_temperature(logits, targets)[0] == pytest.approx(2.5, rel=0.05)
 
 
+def test_a_balanced_loss_is_that_of_classes_made_equally_common():
+    logits, targets = np.random.default_rng(0).normal(0, 1, (4000, 2)).astype(np.float32), np.arange(4000) // 3000
+    logits[:, 0] += 2 - 3 * targets
+    evened = np.r_[:4000, 3000:4000, 3000:4000]
+    expected = fit_temperature(logits[evened], targets[evened])
+    assert fit_temperature(logits, targets, balanced=True) == pytest.approx(expected, rel=0.01)
+    assert fit_temperature(logits, targets)[1] < 0.9 * expected[1]
+
+
 def test_a_few_right_answers_do_not_give_certainty():
     logits, targets = np.eye(2, dtype=np.float32)[[0, 1, 0, 1]], np.array([0, 1, 0, 1])
     assert softmax(logits[0] / fit_temperature(logits, targets)[0])[0] == pytest.approx(11 / 12, abs=0.01)

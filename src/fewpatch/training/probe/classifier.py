@@ -122,11 +122,12 @@ def _apply_kernel(embeddings: Embeddings, landmarks: Embeddings) -> Embeddings:
     return rbf_kernel(torch.from_numpy(embeddings), torch.from_numpy(landmarks)).numpy()
 
 
-def fit_temperature(logits: Logits, targets: Rows) -> tuple[float, float]:
+def fit_temperature(logits: Logits, targets: Rows, balanced: bool = False) -> tuple[float, float]:
     """The divisor of held-out logits that makes their probabilities most likely, and the log loss that it leaves.
 
     As in Platt's method, one imagined mistake is mixed in, so that a few right answers do not yield certainty.
-    Patches whose class was absent from their fold say nothing about confidence, and are left out.
+    Patches whose class was absent from their fold say nothing about confidence, and are left out. With `balanced`,
+    each class counts the same.
     """
     possible = logits > ABSENT / 2
     rows = np.flatnonzero(possible[np.arange(len(targets)), targets] & (possible.sum(1) > 1))
@@ -135,6 +136,9 @@ def fit_temperature(logits: Logits, targets: Rows) -> tuple[float, float]:
     doubt = 1 / (len(rows) + 2)
     wanted = doubt * possible[rows] / possible[rows].sum(1, keepdims=True)
     wanted[np.arange(len(rows)), targets[rows]] += 1 - doubt
+    if balanced:
+        weights = 1 / np.bincount(targets[rows])[targets[rows]]
+        wanted *= (weights / weights.mean())[:, None]
 
     def surprise(log_temperature: float) -> float:
         return -float((wanted * log_softmax(logits[rows].astype(float) / np.exp(log_temperature), axis=1)).sum())

@@ -77,7 +77,7 @@ def fit_probe(
         by_fold = [embed_fold(train, test) for train, test in inner.folds]
         cs = [settings.c * factor for factor in settings.c_factors]
         tried = _cross_validate_each([fold[:count] for fold in by_fold], patches, inner.folds, settings, cs)
-        best = int(np.argmin([fit_temperature(logits, patches.targets)[1] for logits in tried]))
+        best = int(np.argmin([fit_temperature(logits, patches.targets, balanced=True)[1] for logits in tried]))
         settings = settings.model_copy(update={"c": cs[best]})
         logits = cross_validate(by_fold, patches, inner.folds, settings) if len(pool) else tried[best]
         assessment = assess(logits, patches, inner, start.leakage)
