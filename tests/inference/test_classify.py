@@ -72,13 +72,18 @@ def test_tokens_are_settled_in_float32(case, monkeypatch):
     assert (call_tokens("auto") != expected).mean() <= 0.006
     monkeypatch.setattr(near_ties, "MAX_CHANGED_TOKENS", 1)
     assert (call_tokens("auto") != expected).mean() > 0.01
+    fast, exact = (
+        classify(model, patches, "cpu", one, tokens=True).tokens.astype(float) for one in ("auto", "float32")
+    )
+    assert np.abs((fast - exact).mean((0, 1, 2))).max() < 0.1 * np.abs(fast - exact).mean()
 
 
 def test_the_fewest_tiles_are_run_again_as_a_loop_finds():
     leads, error = np.random.default_rng(0).exponential(2, (200, 9)), 0.1
     risks = {row: sum(math.exp(-lead / error) / 2 for lead in tile) / 9 for row, tile in enumerate(leads)}
-    while sum(risks.values()) > near_ties.MAX_CHANGED_TOKENS * 200:
-        del risks[max(risks, key=risks.get)]
+    settled = 0
+    while sum(risks.values()) + 0.5 * settled * len(risks) / 200 > near_ties.MAX_CHANGED_TOKENS * 200:
+        settled += risks.pop(max(risks, key=risks.get))
     assert 0 < len(risks) < 200
     assert np.flatnonzero(~near_ties.find_unsafe_tiles(leads, error)).tolist() == list(risks)
 
