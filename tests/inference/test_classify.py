@@ -7,7 +7,8 @@ from made_models import patch_set, random_model, random_pixels
 
 from fewpatch.inference import classify as module
 from fewpatch.inference import near_ties
-from fewpatch.inference.classify import CHECKED_PATCHES, classify
+from fewpatch.inference.classify import classify
+from fewpatch.inference.rounding import PILOT_PATCHES
 from fewpatch.inference.runtime import Runtime
 from fewpatch.model.pixels import to_unit
 from fewpatch.model.token_head import TokenHead, add_context
@@ -20,7 +21,7 @@ def case():
         return model, patch_set(pixels), model(to_unit(torch.from_numpy(pixels))).softmax(1).numpy()
 
 
-@pytest.mark.parametrize(("count", "precision"), [(0, "auto"), (4 * CHECKED_PATCHES, "auto"), (300, "float32")])
+@pytest.mark.parametrize(("count", "precision"), [(0, "auto"), (PILOT_PATCHES, "auto"), (300, "float32")])
 def test_few_patches_or_a_request_give_float32(case, count, precision):
     model, patches, expected = case
     found = classify(model, patches.take(np.arange(count)), "cpu", precision)
@@ -55,6 +56,17 @@ def test_labels_and_probabilities_are_settled_in_float32(case, monkeypatch, nois
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("noise", "runtime", "most_runs"), [(0.0003, "noisy", 1.3), (0.3, "float32", 1.12)])
+def test_a_lower_precision_is_given_up_early_where_it_would_save_nothing(case, monkeypatch, noise, runtime, most_runs):
+    model, patches, _ = case
+    round_coarsely(monkeypatch, noise)
+    counts, real = [], module.run_encoder
+    monkeypatch.setattr(module, "run_encoder", lambda *given: counts.append(len(given[1])) or real(*given))
+    assert classify(model, patches, "cpu").runtime == runtime
+    assert len(patches) < sum(counts) < most_runs * len(patches)
+
+
+@pytest.mark.slow
 def test_tokens_are_settled_in_float32(case, monkeypatch):
     model, patches = random_model(), case[1]
     weight = torch.randn(len(model.encoder.token_columns), 3)
@@ -72,10 +84,18 @@ def test_tokens_are_settled_in_float32(case, monkeypatch):
     assert (call_tokens("auto") != expected).mean() <= 0.006
     monkeypatch.setattr(near_ties, "MAX_CHANGED_TOKENS", 1)
     assert (call_tokens("auto") != expected).mean() > 0.01
-    fast, exact = (
-        classify(model, patches, "cpu", one, tokens=True).tokens.astype(float) for one in ("auto", "float32")
-    )
-    assert np.abs((fast - exact).mean((0, 1, 2))).max() < 0.1 * np.abs(fast - exact).mean()
+
+
+def test_a_shift_of_all_tokens_is_taken_away(case, monkeypatch):
+    model, patches = random_model(), case[1].take(np.arange(200))
+    model.token_head = TokenHead(torch.randn(len(model.encoder.token_columns), 3) / 100, torch.tensor([9.0, 0, 0]))
+    shifted = Runtime(model.encoder, torch.device("cpu"))
+    shifted.name, read = "shifted", shifted.encoder._read_tokens
+    shifted.encoder._read_tokens = lambda *given: read(*given) + torch.tensor([0, 0.2, -0.1]).view(3, 1, 1)
+    monkeypatch.setattr(module, "fast_runtime", lambda *_: shifted)
+    fast, exact = (classify(model, patches, "cpu", precision, tokens=True) for precision in ("auto", "float32"))
+    assert fast.runtime == "shifted"
+    np.testing.assert_allclose(fast.tokens, exact.tokens, atol=0.02)
 
 
 def test_the_fewest_tiles_are_run_again_as_a_loop_finds():

@@ -8,9 +8,9 @@ import pandas as pd
 import torch
 
 from fewpatch.console import counted, listed
-from fewpatch.inference.classify import Predictions
 from fewpatch.inference.classify import classify as classify_patches
 from fewpatch.inference.model_data import open_for_model
+from fewpatch.inference.predictions import Predictions
 from fewpatch.inference.runtime import Precision
 from fewpatch.model.model import Model, load_model
 from fewpatch.patches.loading import Data

@@ -9,10 +9,11 @@ import numpy.typing as npt
 import torch
 from scipy.special import softmax
 
-from fewpatch.inference.classify import Predictions, classify
+from fewpatch.inference.classify import classify
 from fewpatch.inference.devices import pick_device
 from fewpatch.inference.model_data import require_mpp
 from fewpatch.inference.precision import exact_runtime
+from fewpatch.inference.predictions import Predictions
 from fewpatch.maps.heatmap import Heatmap
 from fewpatch.maps.scan_files import ScanSettings
 from fewpatch.maps.tissue_map import FULL, TissueMap, split_blocks

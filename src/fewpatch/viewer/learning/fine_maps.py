@@ -13,7 +13,7 @@ from cachetools import LRUCache
 
 from fewpatch.console import log
 from fewpatch.errors import FewpatchError
-from fewpatch.inference.classify import Predictions
+from fewpatch.inference.predictions import Predictions
 from fewpatch.maps.segment import CONTEXT_MARGIN, Layout, lay_squares, lay_tiles
 from fewpatch.patches.patchset import UNLABELLED, Rows
 from fewpatch.slides.readers.pyramid import Box
