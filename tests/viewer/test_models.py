@@ -13,7 +13,7 @@ import shapely
 import tifffile
 import tiny
 import torch
-from viewing import opened
+from viewing import opened, until
 
 from fewpatch.cli import main
 from fewpatch.commands.predict import predict
@@ -21,7 +21,7 @@ from fewpatch.commands.train import train
 from fewpatch.maps.scan_files import read_scan
 from fewpatch.model.head import Head, HeadInfo
 from fewpatch.model.model import load_model
-from fewpatch.viewer.learning import token_cache, trainer
+from fewpatch.viewer.learning import fine_maps, token_cache, trainer
 
 pytestmark = pytest.mark.slow
 
@@ -101,6 +101,19 @@ def test_two_strokes_give_an_outline_at_once(lesions):
         np.testing.assert_array_equal(part["planes"], fine["planes"][:, 4:, 15:22])
         assert viewer.get("slides/1/areas").json()["mm2"][0] == pytest.approx(made.mm2(made.LESION), rel=0.2)
         assert viewer.fine(1, box=(0, 0, 10**5, 10**5)) is None
+
+
+def test_a_large_slides_areas_come_from_a_sample_of_its_fine_map(tmp_path, monkeypatch):
+    monkeypatch.setattr(fine_maps, "MAX_TILES_IN_VIEW", 60)
+    tissue, lesion = shapely.box(32, 32, 1000, 900), made.LESION | shapely.box(100, 400, 700, 800)
+    with opened(
+        made.write_slide(tmp_path / "one.tif", (1100, 1000), stroma=tissue, tumour=lesion), made.SIDE
+    ) as viewer:
+        paint_both(viewer)
+        until(lambda: viewer.get("slides/0/areas").json()["complete"])
+        areas = viewer.get("slides/0/areas").json()
+        assert viewer.fine() is None and areas["by"] == "sample"
+    assert areas["mm2"] == pytest.approx([made.mm2(lesion), made.mm2(tissue - lesion)], rel=0.15)
 
 
 @pytest.mark.parametrize("labels", ["strokes", "strokes and tiles", "tiles"])

@@ -60,6 +60,11 @@ class Layout:
         """The same map, from these of its tiles."""
         return replace(self, x=self.x[tiles], y=self.y[tiles], is_extra=self.is_extra[tiles])
 
+    def list_windows(self) -> list[Window]:
+        """The tokens that each tile covers."""
+        corners = zip(*_find_corners(self.tokens, self.x, self.y), strict=True)
+        return [np.s_[row : row + self.side, column : column + self.side] for row, column in corners]
+
     def join(self, found: Predictions, window: Window) -> npt.NDArray[np.uint8]:
         """A window of a TissueMap's levels, from the predictions for each tile."""
         joiner = _Joiner(found, *_find_corners(self.tokens, self.x, self.y), self.is_extra, self.side)

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -13,8 +14,11 @@ from cachetools import LRUCache
 
 from fewpatch.console import log
 from fewpatch.errors import FewpatchError
+from fewpatch.evaluation.intervals import Floats
 from fewpatch.inference.predictions import Predictions
+from fewpatch.inference.projection import Embeddings
 from fewpatch.maps.segment import CONTEXT_MARGIN, Layout, lay_squares, lay_tiles
+from fewpatch.model.token_head import add_context
 from fewpatch.patches.patchset import UNLABELLED, Rows
 from fewpatch.slides.readers.pyramid import Box
 from fewpatch.slides.tiling import Ints
@@ -28,6 +32,7 @@ from fewpatch.viewer.learning.token_learner import MAX_TILES as MAX_LABELLED_TIL
 from fewpatch.viewer.learning.token_learner import TokenLearner
 
 MAX_TILES_IN_VIEW = 256
+WITH_MARGIN = 1.5  # the tiles around a view give it context
 MAX_LAYOUT_BYTES = 256 << 20
 TILES_AT_ONCE = 16
 PURPOSES = "labels", "view", "saving", "areas"  # in the order that they are served
@@ -48,8 +53,16 @@ class Piece:
         return np.where(self.levels.any(0), np.array(self.targets)[self.levels.argmax(0)], UNLABELLED)
 
 
+class _Logits(NamedTuple):
+    """The `values` (tiles, side, side, classes) of the tiles of a `layout`. Other tiles are still `pending`."""
+
+    layout: Layout
+    values: Embeddings | None
+    pending: int
+
+
 class FineMaps:
-    """A box of at most `most_tiles` tiles can be mapped. While its thread encodes tokens, the embedder waits."""
+    """A box with about `most_tiles` of tissue can be mapped. While its thread encodes tokens, the embedder waits."""
 
     def __init__(
         self, history: History, embedder: Embedder, cache: TokenCache, learner: TokenLearner, tissue: TissueRule
@@ -92,33 +105,61 @@ class FineMaps:
     def _count_missing(self, tiles: Sequence[Tile]) -> int:
         return sum(self._cache.get(tile) is None for tile in tiles) if self._learner.prepared else len(tiles)
 
-    def render(self, purpose: str, slide: int, box: Box, head: Linear | None) -> tuple[Piece | None, int]:
-        """The map of a level-0 box as far as its tokens are there, and how many tiles it still waits for."""
+    def _find_layout(self, slide: int) -> Layout | None:
+        """The slide's layout, or None while it is being made."""
         with self._news:
-            layout = self._layouts.get(slide)
-            if layout is None and not self._stopped:
+            if slide not in self._layouts:
                 self._wanted_layouts.append(slide)
                 self._news.notify_all()
-        if layout is None:
-            return None, int(not self._stopped)
-        window = _find_window(layout.tokens, box)
-        near = _find_tiles(layout, window)
-        if not layout.on_tissue[window].any() or len(near) > 2 * self.most_tiles:
-            return None, 0
-        tiles = [Tile(slide, x, y) for x, y in zip(layout.x[near].tolist(), layout.y[near].tolist(), strict=True)]
+            return self._layouts.get(slide)
+
+    def _read_logits(self, purpose: str, slide: int, layout: Layout, head: Linear | None) -> _Logits:
+        """Apply the head to the layout's tiles whose tokens are there, and have the others encoded."""
+        tiles = [Tile(slide, x, y) for x, y in zip(layout.x.tolist(), layout.y.tolist(), strict=True)]
         found = [self._cache.get(tile) for tile in tiles]
         missing = [tile for tile, tokens in zip(tiles, found, strict=True) if tokens is None]
         self.fetch(purpose, missing, 0)
         pending = 0 if self._stopped else len(missing)
-        ready = [(at, tokens) for at, tokens in enumerate(found) if tokens is not None and tokens is not UNREADABLE]
+        ready = {at: tokens for at, tokens in enumerate(found) if tokens is not None and tokens is not UNREADABLE}
         if head is None or not ready:
+            return _Logits(layout, None, pending)
+        weight = torch.from_numpy(head.weight)
+        logits = np.stack([(tokens.permute(1, 2, 0).float() @ weight).numpy() for tokens in ready.values()])
+        return _Logits(layout.take(np.array(list(ready))), logits + head.bias, pending)
+
+    def render(self, purpose: str, slide: int, box: Box, head: Linear | None) -> tuple[Piece | None, int]:
+        """The map of a level-0 box as far as its tokens are there, and how many tiles it still waits for.
+
+        There is none of a box that holds too much tissue, or none.
+        """
+        layout = self._find_layout(slide)
+        if layout is None:
+            return None, int(not self._stopped)
+        window = _find_window(layout.tokens, box)
+        near = _find_tiles(layout, window)
+        if not layout.on_tissue[window].any() or len(near) > WITH_MARGIN * self.most_tiles:
+            return None, 0
+        layout, logits, pending = self._read_logits(purpose, slide, layout.take(near), head)
+        if head is None or logits is None:
             return None, pending
-        weight, count = torch.from_numpy(head.weight), len(ready)
-        logits = np.stack([(tokens.permute(1, 2, 0).float() @ weight).numpy() for _, tokens in ready]) + head.bias
-        unused = np.zeros((count, len(head.targets)), np.float32)
-        predictions = Predictions(unused, unused[:, 0], np.ones(count, bool), tokens=logits.astype(np.float16))
-        levels = layout.take(near[[at for at, _ in ready]]).join(predictions, window)[:-1]
-        return Piece(layout.tokens, window, levels, head.targets), pending
+        unused = np.zeros((len(logits), len(head.targets)), np.float32)
+        found = Predictions(unused, unused[:, 0], np.ones(len(logits), bool), tokens=logits.astype(np.float16))
+        return Piece(layout.tokens, window, layout.join(found, window)[:-1], head.targets), pending
+
+    def estimate_areas(self, slide: int, head: Linear | None) -> tuple[Floats | None, int]:
+        """The mm² of each of the head's classes, from tiles spread evenly over the slide, and how many it waits for."""
+        whole = self._find_layout(slide)
+        if whole is None:
+            return None, int(not self._stopped)
+        sample, logits, pending = self._read_logits("areas", slide, _sample_tiles(whole, self.most_tiles), head)
+        if logits is None or pending:
+            return None, pending
+        count, side, _, classes = logits.shape
+        mixed = add_context(logits.transpose(1, 2, 0, 3).reshape(side, side, -1), sample.side * sample.tokens.step_um)
+        calls = mixed.reshape(side, side, count, classes).argmax(3).transpose(2, 0, 1)
+        split, tissue = sample.side // side, np.stack([sample.on_tissue[window] for window in sample.list_windows()])
+        counts = np.bincount(calls.repeat(split, 1).repeat(split, 2)[tissue], minlength=classes)
+        return counts / max(counts.sum(), 1) * np.count_nonzero(whole.on_tissue) * whole.tokens.step_um**2 / 1e6, 0
 
     def _run(self) -> None:
         try:
@@ -166,6 +207,18 @@ class FineMaps:
 
 def _measure_bytes(layout: Layout) -> int:
     return min(layout.on_tissue.nbytes + layout.x.nbytes + layout.y.nbytes, MAX_LAYOUT_BYTES // 2)
+
+
+def _sample_tiles(layout: Layout, count: int) -> Layout:
+    """At most so many regular tiles: one at random from each of as many squarish groups."""
+    regular = layout.take(np.flatnonzero(~layout.is_extra))
+    total = len(regular.x)
+    if total <= count:
+        return regular
+    band = layout.side * layout.tokens.step * math.ceil(math.sqrt(total / count))
+    order = np.lexsort((regular.y, regular.x, regular.y // band))
+    edges = np.linspace(0, total, count + 1).round().astype(np.int64)
+    return regular.take(order[np.random.default_rng(0).integers(edges[:-1], edges[1:])])
 
 
 def _find_window(grid: TokenGrid, box: Box) -> Window:

@@ -17,7 +17,9 @@ from fewpatch.viewer.learning.token_learner import TokenLearner
 from fewpatch.viewer.learning.trainer import Trainer
 
 LABEL_WAIT_S = 0.15  # for the tokens under a new stroke, which are mostly there already
+BOX_OVER_TISSUE = 8  # how many times larger than the tissue that it may hold a box may be
 
+Basis = Literal["outlines", "sample", "tiles"]
 Stage = Literal["none", "model", "provisional", "exact"]
 
 
@@ -73,32 +75,39 @@ class Screen:
             return spread_classes(probabilities, exact.targets, now)
         return self._learner.predict(now, now.drawings[slide].canvas.span, from_model)
 
+    def _choose_head(self, now: Snapshot, from_model: bool) -> tuple[Linear | None, int, Stage]:
+        """The token head on show, the number of labelled tiles that it still waits for, and its stage."""
+        exact = self._trainer.find_exact(now)
+        if exact:
+            tokens = exact.model.token_head
+            return Linear(tokens.weight.numpy(), tokens.bias.numpy(), exact.targets) if tokens else None, 0, "exact"
+        if self._given and (from_model or not now.used):
+            return self._token_learner.fit(now, from_model=True), 0, "model"
+        waiting = self._fine_maps.fetch("labels", self._token_learner.list_missing(now), LABEL_WAIT_S)
+        return self._token_learner.fit(now), waiting, "exact" if self._given and not waiting else "provisional"
+
     def map_finely(self, now: Snapshot, slide: int, box: Box, from_model: bool, purpose: str = "view") -> FineView:
         """The fine map of a level-0 box. A later call with the same `purpose` takes its place in the queue."""
-        if box[2] * box[3] > self.fine_tiles * now.drawings[slide].canvas.grid.extent ** 2:
+        if box[2] * box[3] > BOX_OVER_TISSUE * self.fine_tiles * now.drawings[slide].canvas.grid.extent ** 2:
             return FineView(None, 0, "none")
-        exact, waiting = self._trainer.find_exact(now), 0
-        stage: Stage
-        if exact:
-            tokens, stage = exact.model.token_head, "exact"
-            head = Linear(tokens.weight.numpy(), tokens.bias.numpy(), exact.targets) if tokens else None
-        elif self._given and (from_model or not now.used):
-            head, stage = self._token_learner.fit(now, from_model=True), "model"
-        else:
-            waiting = self._fine_maps.fetch("labels", self._token_learner.list_missing(now), LABEL_WAIT_S)
-            head, stage = self._token_learner.fit(now), "exact" if self._given and not waiting else "provisional"
+        head, waiting, stage = self._choose_head(now, from_model)
         piece, pending = self._fine_maps.render(purpose, slide, box, head)
         return FineView(piece, pending + waiting, stage if head else "none")
 
-    def measure_areas(self, now: Snapshot, slide: int, from_model: bool) -> tuple[list[float] | None, str, bool]:
-        """Each target's predicted mm² on a slide, whether that is by "outlines" or "tiles", and whether it is final."""
+    def measure_areas(self, now: Snapshot, slide: int, from_model: bool) -> tuple[list[float] | None, Basis, bool]:
+        """Each target's predicted mm² on a slide, what that was measured on, and whether it is final."""
         canvas, areas = now.drawings[slide].canvas, np.zeros(len(now.classes.names))
         frame = 0, 0, canvas.slide.width, canvas.slide.height
         piece, pending, _ = self.map_finely(now, slide, frame, from_model, "areas")
         if piece and not pending:
-            calls = piece.calls
-            areas[piece.targets] = [piece.grid.measure_mm2(calls == target) for target in piece.targets]
+            areas[piece.targets] = [piece.grid.measure_mm2(piece.calls == target) for target in piece.targets]
             return areas.tolist(), "outlines", True
+        if self.fine_tiles and not pending:
+            head, waiting, _ = self._choose_head(now, from_model)
+            estimated, pending = self._fine_maps.estimate_areas(slide, head) if head else (None, waiting)
+            if head and estimated is not None:
+                areas[head.targets] = estimated
+                return areas.tolist(), "sample", not waiting
         probabilities, grid = self.predict_tiles(now, slide, from_model), canvas.grid
         is_final = not pending and self._embedder.is_done(canvas.span)
         if probabilities is None:
