@@ -12,7 +12,7 @@ from fewpatch.viewer.session import Session
 Filter = Literal["all", "unlabelled", "labelled", "skipped", "predicted", "doubtful"]
 
 NO_PREDICTIONS = "There are no predictions until two classes have a label that is embedded."
-NONE_HELD_OUT = "No label can be checked until two classes have two labels each."
+NONE_HELD_OUT = "No label can be checked until two classes have labels, and each of them at least two."
 NONE_DOUBTED = "Held-out predictions agree with every label that they can check."
 
 

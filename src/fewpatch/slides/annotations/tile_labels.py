@@ -1,6 +1,7 @@
 """From annotated regions to labelled patch positions, by geometry alone: no downsampled mask can lose a lesion."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import numpy.typing as npt
@@ -21,8 +22,19 @@ _NO_CORNERS = np.empty((0, 2), np.int64)
 _PROBES = (np.indices((7, 7)).reshape(2, -1) + 0.5) / 7
 
 
+def place_patches(piece: Geometry, grid: Grid, width: int, height: int, stored: StoredTiles | None) -> Ints:
+    """The top-left corners, (n, 2), of the patches that one connected piece of a region gives."""
+    corners = _NO_CORNERS if _fits_a_patch(piece, grid.extent) else _find_covered_tiles(piece, grid, stored)
+    return corners if len(corners) else _centre_patch(piece, grid.extent, width, height)
+
+
 def label_tiles(
-    annotations: Annotations, grid: Grid, width: int, height: int, stored: StoredTiles | None = None
+    annotations: Annotations,
+    grid: Grid,
+    width: int,
+    height: int,
+    stored: StoredTiles | None = None,
+    place: Callable[[Geometry, Grid, int, int, StoredTiles | None], Ints] = place_patches,
 ) -> tuple[pd.DataFrame, list[str]]:
     """The x, y, label and region of every labelled patch on a slide of this size, and notes on those left out.
 
@@ -30,6 +42,7 @@ def label_tiles(
     fits within one patch, gives one patch centred on it. So does a click, each stretch of a line, and the largest
     piece of a class whose pieces are all too small: their labels are for tokens, but every class needs a patch.
     With `stored` tiles there are no others, so a centred patch becomes the tile that holds its centre, if any does.
+    `place` may be a `place_patches` that remembers, where most regions are the same from one call to the next.
     """
     regions = (*annotations.regions, *annotations.marks)
     areas, contested = settle_overlaps(annotations, grid.extent)
@@ -39,10 +52,7 @@ def label_tiles(
     for index in np.argsort(sizes, kind="stable"):  # where regions share a tile, the smallest keeps it
         if sizes[index] < MIN_CENTRED_SHARE * grid.extent**2:
             continue
-        piece = pieces[index]
-        corners = _NO_CORNERS if _fits_a_patch(piece, grid.extent) else _find_covered_tiles(piece, grid, stored)
-        if not len(corners):
-            corners = _centre_patch(piece, grid.extent, width, height)
+        corners = place(pieces[index], grid, width, height, stored)
         found.append(np.column_stack([corners, np.full(len(corners), owners[index])]))
     with_patches = {regions[owner].label for owner in np.concatenate(found)[:, 2]}
     largest = {regions[owners[index]].label: index for index in np.argsort(sizes) if sizes[index]}

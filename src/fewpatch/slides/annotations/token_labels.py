@@ -84,10 +84,9 @@ class SlideLabels:
                     np.r_[columns, inner_columns + window[1].start],
                 )
             found += [(column, row, shape.label, shape.id) for row, column in {*zip(rows, columns, strict=True)}]
-        table = pd.DataFrame(sorted(found), columns=["x", "y", "label", "region"])
-        table["x"] = (table["x"] * self.extent).clip(upper=self.slide.width - self.extent)
-        table["y"] = (table["y"] * self.extent).clip(upper=self.slide.height - self.extent)
-        return table
+        last_x, last_y = self.slide.width - self.extent, self.slide.height - self.extent
+        places = [(min(x * self.extent, last_x), min(y * self.extent, last_y), *rest) for x, y, *rest in sorted(found)]
+        return pd.DataFrame(places, columns=["x", "y", "label", "region"])
 
     def cover(self, grid: TokenGrid, classes: Sequence[str], marks: bool = True) -> Shares:
         """The share of each token of the grid that each class has: (classes, rows, columns).

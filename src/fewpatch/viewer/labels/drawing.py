@@ -1,8 +1,8 @@
 """What is drawn on one slide: the data's own annotations, and over them the user's strokes. All in level-0 pixels."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from fewpatch.patches.sources.slides import lay_grid
 from fewpatch.slides.annotations.qupath import fold_class
 from fewpatch.slides.annotations.regions import Annotations, Region
 from fewpatch.slides.annotations.shapes import Geometry, keep_areas
-from fewpatch.slides.annotations.tile_labels import label_tiles
+from fewpatch.slides.annotations.tile_labels import label_tiles, place_patches
 from fewpatch.slides.annotations.token_labels import SlideLabels
 from fewpatch.slides.slide import Slide
 
@@ -25,6 +25,8 @@ NOTHING = shapely.Polygon()
 PRECISION_PX = 1 / 8  # exact in binary and short in text, so that a shape comes back from a file unchanged
 _ARC_SEGMENTS = 4  # in a quarter of the brush's circle
 _SMOOTHING = 1 / 32  # of the brush's width
+
+_place_patches = lru_cache(4096)(place_patches)  # a stroke changes few of a slide's outlines
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,23 +175,14 @@ class Drawing:
         return left
 
     @cached_property
-    def token_labels(self) -> SlideLabels:
-        """All its shapes, to label tokens with."""
-        return SlideLabels(self.canvas.slide, self._annotate([*self.own, *self.strokes]), self.canvas.grid.extent)
-
-    @cached_property
     def painted(self) -> pd.DataFrame:
         """The `row` of the pool nearest to each patch that `train` would take from the strokes, and its `target`."""
         canvas, slide = self.canvas, self.canvas.slide
-        patches, _ = label_tiles(self._annotate(self.strokes), canvas.grid, slide.width, slide.height, slide.stored)
+        drawn = Annotations(slide.path, tuple(self.strokes))
+        patches, _ = label_tiles(drawn, canvas.grid, slide.width, slide.height, slide.stored, _place_patches)
         rows = canvas.find_nearest_rows(patches[["x", "y"]].to_numpy(np.int64))
         patches = patches.assign(row=rows, target=patches["label"].astype(np.int64))
         return patches[rows >= 0].drop_duplicates("row")
-
-    def _annotate(self, shapes: Sequence[Region]) -> Annotations:
-        areas = tuple(shape for shape in shapes if shape.geometry.area)
-        marks = tuple(shape for shape in shapes if not shape.geometry.area)
-        return Annotations(self.canvas.slide.path, areas, marks)
 
 
 def round_shape(geometry: Geometry) -> Geometry:

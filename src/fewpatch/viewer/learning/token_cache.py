@@ -18,7 +18,7 @@ from fewpatch.patches.sources.slides import tiles_at
 from fewpatch.training.probe.tokens import encode_tokens
 from fewpatch.viewer.labels.drawing import Canvas
 
-MAX_BYTES = 1 << 30
+MAX_BYTES, MAX_TILES = 1 << 30, 2500
 UNREADABLE = torch.zeros(0)
 
 
@@ -35,7 +35,9 @@ class TokenCache:
 
     def __init__(self, encoder: Encoder, pool: PatchSet, canvases: Sequence[Canvas], device: str) -> None:
         self._encoder, self._pool, self._canvases, self._device = encoder, pool, canvases, pick_device(device)
-        self.capacity = MAX_BYTES // (2 * encoder.token_width * encoder.token_side**2) if encoder.token_side else 0
+        self.capacity = 0
+        if encoder.token_side:
+            self.capacity = min(MAX_BYTES // (2 * encoder.token_width * encoder.token_side**2), MAX_TILES)
         self._kept: LRUCache[str, torch.Tensor] = LRUCache(self.capacity)
         self._lock = threading.Lock()
 
