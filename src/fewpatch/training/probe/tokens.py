@@ -41,6 +41,8 @@ TOKENS_PER_TILE = 32
 UNLABELLED_PER_TILE = 4  # more tokens, which only shape the projection
 PENALTY_C = 40  # scikit-learn's C, times the root of the weight of all labels
 CALIBRATION_FOLDS = 3
+# Labels that are few, or are corrections of earlier mistakes, fail when held out, and would make a good map unsure.
+MAX_TEMPERATURE = 1.5
 _PROJECTION = ProjectionSettings(dimensions=384)
 
 TokenSource = Callable[[PatchSet], Iterator[torch.Tensor | None]]
@@ -275,6 +277,6 @@ def _fit_calibrated(
         count = np.count_nonzero(rows < sure)
         chances = balance_classes(weights[:sure])[rows[:count], targets[:count]].astype(float)
         drawn = np.random.default_rng(0).choice(count, count, p=chances / chances.sum())
-        temperature = fit_temperature(logits[drawn], targets[drawn])[0]
+        temperature = min(fit_temperature(logits[drawn], targets[drawn])[0], MAX_TEMPERATURE)
     weight, bias = _fit_weighted(embeddings, weights)
     return weight / temperature, bias / temperature
