@@ -17,13 +17,14 @@ TREMOR_UM = 2
 
 
 def read_calls(page, fields):
-    """Each field's map as the page would draw it: 0 off tissue, and else a class from 1."""
-    calls = []
+    """Each field's map as the page would draw it (0 off tissue, else a class from 1), and the mean uncertainty in %."""
+    calls, doubts = [], []
     for slide, field in enumerate(fields):
         found = page.wait_for_map(slide, (0, 0, *field.mask.shape[::-1]))["map"]
         planes = np.frombuffer(base64.b64decode(found["planes"]), np.uint8).reshape(3, found["rows"], -1)
         calls.append(enlarge(np.where(planes[0] == 255, 0, planes[0] + 1), found["step"], field))
-    return calls
+        doubts.append(planes[1][planes[0] != 255])
+    return calls, round(np.concatenate(doubts).mean() / 2.55)
 
 
 def find_largest(mask):
@@ -70,7 +71,7 @@ def paint_until_done(page, fields, seed):
         slide = int(rng.choice([at for at, field in enumerate(fields) if (field.mask == number).mean() > 0.2]))
         paint(slide, number, find_largest(fields[slide].mask == number))
     while True:
-        calls = read_calls(page, fields)
+        calls, quick_doubt = read_calls(page, fields)
         dice[len(made)] = round(float(score(fields, calls)["dice"]), 1)
         if len(made) == STROKES:
             break
@@ -81,8 +82,10 @@ def paint_until_done(page, fields, seed):
         ]
         paint(*max(wrong, key=lambda one: one[2].sum()))
     page.http.post("model")
-    saved = round(float(score(fields, read_calls(page, fields))["dice"]), 1)
+    calls, saved_doubt = read_calls(page, fields)
+    saved = round(float(score(fields, calls)["dice"]), 1)
     for change in made:
         page.change("undo", of=change)
     reached = next((count for count, value in dice.items() if value >= 80), None)
-    return {f"dice_at_{count}": dice[count] for count in REPORTED} | {"first_80_at": reached, "saved": saved}
+    figures = {"first_80_at": reached, "saved": saved, "uncertainty_quick_and_saved": (quick_doubt, saved_doubt)}
+    return {f"dice_at_{count}": dice[count] for count in REPORTED} | figures

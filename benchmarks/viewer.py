@@ -1,7 +1,7 @@
 """Measure the viewer through its real server over loopback, and score `search`'s neighbours.
 
     python benchmarks/viewer.py [--scale 0.1]                     # times and memory
-    python benchmarks/viewer.py --paint lung DATA [--tune]        # a simulated user; or ebhi
+    python benchmarks/viewer.py --paint DATA [--tune]             # a simulated user on lung/val
     python benchmarks/viewer.py --data CRC_TABLE --mpp 0.495      # neighbours, and misfiled patches
 
 Times and memory are taken on generated slides. Their tiles' features are generated too, since embedding a million takes
@@ -36,6 +36,8 @@ from fewpatch.commands.load import load
 from fewpatch.inference.features import Extracted, extract_features, stream_features
 from fewpatch.inference.projection import ProjectionSettings
 from fewpatch.model.encoder import EncoderSettings, new_encoder
+from fewpatch.patches.field_of_view import FieldOfView
+from fewpatch.patches.loading import open_data
 from fewpatch.patches.options import DataOptions
 from fewpatch.patches.patchset import split_rows
 from fewpatch.retrieval.pool import sample_pool
@@ -104,10 +106,11 @@ class Page:
 
 
 @contextmanager
-def served(data, mpp=None, size_px=None):
-    pool = load(data, mpp=mpp, size_px=size_px, tiles="all")
+def served(data, mpp=None, size_px=None, as_slides=False):
+    options = DataOptions(mpp, FieldOfView(size_px), as_slides=as_slides)
+    pool = open_data(data, options.for_pool())
     with listen(None) as listener, tempfile.TemporaryDirectory() as project, open_project(project) as store:
-        session = Session(pool, store, load_recipe("quick"), None, "cpu", Launch(DataOptions(mpp)))
+        session = Session(pool, store, load_recipe("quick"), None, "cpu", Launch(options))
         with serving(session, listener) as address:
             origin, token = address.split("/?token=")
             with httpx.Client(base_url=f"{origin}/api", params={"token": token}, timeout=600, trust_env=False) as http:
@@ -245,16 +248,16 @@ def while_embedding(folder, seconds):
     return {"image_tiles": spread(times), "first_embeddings_after_s": first_embeddings_s}
 
 
-def simulate_user(folder, cohort, data, seeds):
+def simulate_user(data, seeds):
     """Dice on the painted regions themselves. The user sees the quick fit, and then saves the exact one."""
-    classes, fields, _ = maps.read_lung(data, False) if cohort == "lung" else maps.read_ebhi(data, True)
-    fields = sorted(fields, key=lambda field: field.name)
-    with mock.patch.object(trainer, "QUIET_S", np.inf), served(maps.write_slides(folder / "slides", fields), 1) as page:
+    classes, *halves = maps.read_lung(data, tune=True)
+    by_name = {field.name: field for half in halves for field in half}
+    with mock.patch.object(trainer, "QUIET_S", np.inf), served(data / "lung" / "val", 1, as_slides=True) as page:
         for name in classes:
             page.change("add", name=name)
         page.wait_for(lambda: not page.session.embedder.running)
-        shown = {slide.name for slide in page.session.slides}
-        runs = [paint_until_done(page, [one for one in fields if one.name in shown], seed) for seed in seeds]
+        fields = [by_name[slide.name] for slide in page.session.slides]
+        runs = [paint_until_done(page, fields, seed) for seed in seeds]
     return {"seeds": list(seeds)} | {key: [run[key] for run in runs] for key in runs[0]}
 
 
@@ -297,7 +300,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, help="labelled patches, for their neighbours and for misfiling some")
     parser.add_argument("--mpp", type=float)
-    parser.add_argument("--paint", nargs=2, metavar=("lung|ebhi", "DATA"))
+    parser.add_argument("--paint", type=Path, metavar="DATA")
     parser.add_argument("--tune", action="store_true", help="seeds from 100")
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--scale", type=float, default=1, help="of the sizes, for a rehearsal; 0.03 or more")
@@ -313,7 +316,7 @@ def main():
             "while_embedding": lambda: while_embedding(folder, max(20 * options.scale, 4)),
         }
         if options.paint:
-            parts = {"user": lambda: simulate_user(folder, options.paint[0], Path(options.paint[1]), seeds)}
+            parts = {"user": lambda: simulate_user(options.paint, seeds)}
         elif options.data:
             parts = {
                 "neighbours": lambda: neighbours(options.data, options.mpp),

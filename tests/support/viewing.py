@@ -11,9 +11,10 @@ import httpx
 import numpy as np
 import tiny
 
-from fewpatch.commands.load import load
 from fewpatch.commands.view import view
 from fewpatch.model.model import load_model
+from fewpatch.patches.field_of_view import FieldOfView
+from fewpatch.patches.loading import open_data
 from fewpatch.patches.options import DataOptions
 from fewpatch.training.recipe import load_recipe
 from fewpatch.viewer.server import listen, serving
@@ -102,15 +103,12 @@ class Viewer:
 
 
 @contextmanager
-def opened(data, size_px=SIDE, model=None, project=None, wait=True, prepare=None, features=None, **options):
+def opened(data, size_px=SIDE, model=None, project=None, wait=True, prepare=None, features=None, mpp=0.5, **options):
     """`prepare(session)` runs before embedding starts; with `wait`, it has finished when the block begins."""
     with listen(None) as listener, open_project(project or default_project(data)) as store:
-        options = {"mpp": 0.5, "size_px": None if features else size_px, "features": features} | options
-        pool = load(data, tiles="all", skip_bad=True, **options)
-        recipe, launch = (
-            load_recipe("quick") if features else tiny.recipe(),
-            Launch(DataOptions(options["mpp"], features=features)),
-        )
+        field_of_view = FieldOfView(None if features else size_px)
+        launch = Launch(DataOptions(mpp, field_of_view, features=features, **options))
+        pool, recipe = open_data(data, launch.options.for_pool()), load_recipe("quick") if features else tiny.recipe()
         session = Session(pool, store, recipe, model and load_model(model, allow_encoder=True), "cpu", launch)
         if prepare:
             prepare(session)

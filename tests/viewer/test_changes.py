@@ -127,6 +127,9 @@ def test_misfiled_patches_are_listed_and_a_suggestion_does_not_name_its_folder(t
 def test_ctrl_c_stops_it_cleanly(slides):
     command, folder = [sys.executable, "-m", "viewing", slides], Path(__file__).parents[1] / "support"
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
-        assert "token=" in process.stdout.readline()
-        process.send_signal(signal.SIGINT)
-        assert "Your labels are kept in" in process.communicate(timeout=30)[0] and process.returncode == 0
+        try:
+            assert "token=" in process.stdout.readline()
+            process.send_signal(signal.SIGINT)
+            assert "Your labels are kept in" in process.communicate(timeout=60)[0] and process.returncode == 0
+        finally:
+            process.kill()

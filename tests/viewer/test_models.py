@@ -13,9 +13,11 @@ import shapely
 import tifffile
 import tiny
 import torch
+from PIL import Image
 from viewing import opened, until
 
 from fewpatch.cli import main
+from fewpatch.commands.load import load
 from fewpatch.commands.predict import predict
 from fewpatch.commands.train import train
 from fewpatch.maps.scan_files import read_scan
@@ -134,7 +136,9 @@ def test_the_saved_model_is_that_of_train_and_gives_the_screen(lesions, tmp_path
         viewer.settle()
         assert_predict_gives_the_screen(viewer, saved["path"], tmp_path / "maps")
     assert labels == "strokes" or "--set" not in exported["command"]
-    assert_same_model(load_model(saved["path"]), train_as_told(exported["command"], tmp_path / "trained"))
+    model, trained = load_model(saved["path"]), train_as_told(exported["command"], tmp_path / "trained")
+    assert_same_model(model, trained)
+    assert labels == "tiles" or model.colours == trained.colours  # a table of patches holds no colours
     assert not any(word in Path(saved["path"]).read_bytes() for word in (b"HE.svs", tmp_path.name.encode()))
 
 
@@ -147,6 +151,29 @@ def test_corrected_annotations_train_the_same_model_from_beside_their_slide(tmp_
     shutil.copy(Path(exported["paths"][1], "one.geojson"), slide.parent)
     command = exported["command"].replace(exported["paths"][0], str(slide))
     assert_same_model(load_model(saved["path"]), train_as_told(command, tmp_path / "trained"))
+
+
+def test_small_pictures_are_painted_on_and_train_the_same_model(tmp_path):
+    (folder := tmp_path / "pictures").mkdir()
+    Image.fromarray(made.paint(stroma=made.TISSUE, tumour=made.LESION)).save(folder / "region.png")
+    with opened(folder, None) as viewer:
+        assert "--as-slides" in viewer.get("setup").json()["notes"][0]
+    with opened(folder, made.SIDE, as_slides=True) as viewer:
+        paint_both(viewer)
+        saved, exported = viewer.post("model"), viewer.post("export")
+        assert made.dice(find_outline(viewer, viewer.fine(), "tumour"), made.LESION) > 0.85
+    assert_same_model(load_model(saved["path"]), train_as_told(exported["command"], tmp_path / "trained"))
+    tiles = load(exported["paths"][0])
+    assert tiles.size_px == made.SIDE and (tiles.table["x"] >= 0).all()
+
+
+@pytest.mark.parametrize(("name", "read"), [("?", "no label"), ("1.0", "1")])
+def test_a_class_that_a_table_would_misread_is_not_dropped_or_changed(slides, name, read):
+    with opened(slides) as viewer:
+        for x, label in (64, "purple"), (192, "pink"), (224, name):
+            viewer.label(label, viewer.row(x, 64))
+        for path in "model", "export":
+            assert f"the class {name} as {read}." in viewer.http.post(f"/api/{path}").json()["detail"]
 
 
 def test_the_exact_fit_follows_in_a_pause_and_gives_way_to_a_change(lesions, monkeypatch):
@@ -225,6 +252,17 @@ def test_one_label_on_another_slide_does_not_wash_the_map_out(slides):
         viewer.settle()
         assert viewer.session.trainer.finish().model.head.temperature == 1
         assert viewer.overlay()[2][viewer.row(64, 64)] < max(2 * before, 100)
+
+
+def test_a_stroke_on_another_slide_does_not_wash_the_fine_map_out(lesions):
+    made.write_slide(lesions / "P3" / "HE.svs", seed=2)
+    with opened(lesions, made.SIDE) as viewer:
+        paint_both(viewer)
+        viewer.paint("tumour", [(100, 220)], 12, slide=1)  # on blood
+        viewer.paint("stroma", [(300, 110)], 4, slide=2)  # a slip
+        viewer.settle()
+        likeliest, uncertainty, _ = viewer.fine()["planes"]
+    assert uncertainty[likeliest != 255].mean() < 128
 
 
 @pytest.mark.parametrize("kind", ["images", "slide"])

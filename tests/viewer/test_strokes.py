@@ -88,7 +88,7 @@ def test_clicks_and_unannotated_tissue_are_exported_too(tmp_path):
     slide = made.annotate(
         made.write_slide(tmp_path / "one.tif"), ("tumour", made.LESION), ("blood", shapely.Point(300, 100))
     )
-    with opened(slide, slide_options=SlideOptions(unannotated="stroma")) as viewer:
+    with opened(slide, slides=SlideOptions(unannotated="stroma")) as viewer:
         viewer.paint("tumour", [(100, 200)], 20)
         found = read_annotations(tmp_path / viewer.post("export")["paths"][1] / "one.geojson")
     tumour = made.LESION | brush((100, 200), width_px=40)

@@ -170,6 +170,7 @@ def search(
 def view(
     data: Data,
     project: Annotated[Path | None, Option(metavar="DIR", help="Where labels and results are kept.")] = None,
+    as_slides: Annotated[bool, Option("--as-slides", help="Paint on small pictures, as on slides.")] = False,
     port: Annotated[int | None, Option(min=0, max=65535, help="Default: a free one.")] = None,
     browser: Annotated[bool, Option(help="Open the browser, or only print the address.")] = True,
     recipe: RecipeName = "quick",

@@ -13,7 +13,6 @@ from fewpatch.model.model import Model, load_model
 from fewpatch.patches.field_of_view import FieldOfView
 from fewpatch.patches.loading import Data, has_features, open_data
 from fewpatch.patches.options import DataOptions, SlideOptions
-from fewpatch.patches.patchset import UNLABELLED
 from fewpatch.retrieval.pool import open_pool, require_pixels
 from fewpatch.storage.files import PathLike
 from fewpatch.training.recipe import Recipe, load_recipe
@@ -46,6 +45,7 @@ def view(
     patch_size: int | None = None,
     patients: PathLike | None = None,
     slide_options: SlideOptions = SlideOptions(),
+    as_slides: bool = False,
     port: int | None = None,
     browser: bool = True,
     device: str = "auto",
@@ -54,6 +54,7 @@ def view(
 
     Args:
         data, features, mpp, at_mpp, patch_size, patients, slide_options: What to read, and how. See `load`.
+        as_slides: Open small pictures as slides, to paint on, and not as a patch each.
         model: A model for the labels to correct, or an encoder. It brings its network, patch size and resolution.
         project: The folder that keeps the labels. By default, fewpatch-labels in or beside `data`.
         recipe, backbone, device: See `train`. The recipe must keep the encoder frozen.
@@ -70,7 +71,8 @@ def view(
         >>> fewpatch.view("slides", model="model.safetensors")
     """
     pick_device(device)
-    options = DataOptions(mpp, FieldOfView(patch_size, at_mpp), patients, slide_options, features=features)
+    field_of_view = FieldOfView(patch_size, at_mpp)
+    options = DataOptions(mpp, field_of_view, patients, slide_options, features=features, as_slides=as_slides)
     known, chosen = None if model is None else load_model(model, allow_encoder=True), load_recipe(recipe)
     if chosen.loop:
         raise InputError(
@@ -104,4 +106,4 @@ def view(
                 threading.Thread(target=webbrowser.open, args=(address,), daemon=True).start()  # some browsers block
             while True:
                 time.sleep(3600)
-    return Viewed(session.project, int((session.history.now.targets != UNLABELLED).sum()))
+    return Viewed(session.project, int(session.history.now.labelled.sum()))

@@ -162,6 +162,8 @@ def _read_patches(data: Path | pd.DataFrame, options: DataOptions, problems: Pro
 
 def _read_files(data: Path, files: pd.DataFrame, options: DataOptions, problems: Problems) -> PatchSet:
     wanted = options.field_of_view
+    if options.as_slides:
+        files = files.assign(is_slide=True)
     images, slides = files[~files["is_slide"]], files[files["is_slide"]]
     parts = []
     if len(images):

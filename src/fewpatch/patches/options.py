@@ -49,6 +49,7 @@ class DataOptions:
     """The options of `fewpatch.load`, which explains each. `fallback_mpp` is for files that state no resolution.
 
     `labels_of` says what a label describes. With None, that of a whole slide describes the slide, and others a patch.
+    `as_slides` reads every picture as a slide, however small.
     """
 
     fallback_mpp: float | None = None
@@ -61,6 +62,7 @@ class DataOptions:
     quiet: bool = False
     labels_of: LabelsOf | None = None
     features: PathLike | None = None
+    as_slides: bool = False
 
     def __post_init__(self) -> None:
         check_mpp(self.fallback_mpp)

@@ -13,15 +13,18 @@ from fastapi.responses import FileResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
 
 from fewpatch.errors import FewpatchError, InputError
-from fewpatch.patches.patchset import UNLABELLED
 from fewpatch.slides.annotations.shapes import MAX_COORDINATE_PX
 from fewpatch.storage.files import repair_name
-from fewpatch.viewer import payloads
-from fewpatch.viewer.exports import export_labels, save_model
+from fewpatch.viewer.exports.labels import export_labels
+from fewpatch.viewer.exports.model import save_model
 from fewpatch.viewer.guard import make_notice
 from fewpatch.viewer.labels.changes import Change
-from fewpatch.viewer.payloads import Json
-from fewpatch.viewer.review import Filter, list_patches
+from fewpatch.viewer.replies import Json
+from fewpatch.viewer.replies.changes import describe_change
+from fewpatch.viewer.replies.overlays import describe_fine_map, describe_shapes, pack_corners, pack_overlay
+from fewpatch.viewer.replies.patches import describe_predicted, describe_unseen
+from fewpatch.viewer.replies.review import Filter, list_patches
+from fewpatch.viewer.replies.state import describe_accuracy, describe_setup, describe_state
 from fewpatch.viewer.session import Session
 
 MAX_LISTED = 200
@@ -99,11 +102,11 @@ def _add_maps(app: FastAPI, session: Session) -> None:
     @app.get("/api/slides/{slide}/corners")
     def corners(slide: int) -> Response:
         session.embedder.focus = find(slide)  # a page asks for these as it opens a slide
-        return Response(payloads.pack_corners(session, slide), media_type="application/octet-stream")
+        return Response(pack_corners(session, slide), media_type="application/octet-stream")
 
     @app.get("/api/slides/{slide}/overlay")
     def overlay(slide: int, shown: Target = None, from_model: bool = False) -> Response:
-        planes = payloads.pack_overlay(session, find(slide), shown, from_model)
+        planes = pack_overlay(session, find(slide), shown, from_model)
         return Response(planes, media_type="application/octet-stream")
 
     # These two return a response, since FastAPI would otherwise walk through every coordinate.
@@ -117,11 +120,11 @@ def _add_maps(app: FastAPI, session: Session) -> None:
         shown: Target = None,
         from_model: bool = False,
     ) -> Response:
-        return _JsonResponse(payloads.describe_fine_map(session, find(slide), (x, y, width, height), shown, from_model))
+        return _JsonResponse(describe_fine_map(session, find(slide), (x, y, width, height), shown, from_model))
 
     @app.get("/api/slides/{slide}/shapes")
     def shapes(slide: int) -> Response:
-        return _JsonResponse(payloads.describe_shapes(session, find(slide)))
+        return _JsonResponse(describe_shapes(session, find(slide)))
 
     @app.get("/api/slides/{slide}/areas")
     def areas(slide: int, from_model: bool = False) -> Json:
@@ -130,23 +133,23 @@ def _add_maps(app: FastAPI, session: Session) -> None:
 
 
 def _add_lists(app: FastAPI, session: Session) -> None:
-    app.get("/api/setup")(lambda: payloads.describe_setup(session))
-    app.get("/api/state")(lambda: payloads.describe_state(session))
-    app.get("/api/accuracy")(lambda: payloads.describe_accuracy(session))
+    app.get("/api/setup")(lambda: describe_setup(session))
+    app.get("/api/state")(lambda: describe_state(session))
+    app.get("/api/accuracy")(lambda: describe_accuracy(session))
 
     @app.get("/api/suggestions")
     def suggestions(count: Count = 12, keep: Annotated[list[int] | None, Query(max_length=MAX_LISTED)] = None) -> Json:
         """The page names in `keep` the patches that it already shows, which stay first unless they are done."""
         now = session.history.now
         kept = np.array([_within(row, len(session.pool)) for row in keep or ()], np.int64)
-        kept = kept[(now.targets[kept] == UNLABELLED) & ~now.skipped[kept]]
+        kept = kept[~now.labelled[kept] & ~now.skipped[kept]]
         rows = np.concatenate([kept, session.learner.suggest(count - len(kept), kept)])
-        return {"patches": payloads.describe_unseen(session, rows)}
+        return {"patches": describe_unseen(session, rows)}
 
     @app.get("/api/patches/{row}/similar")
     def similar(row: int, count: Count = 60, unlabelled: bool = False) -> Json:
         rows, cosines = session.learner.find_similar(_within(row, len(session.pool)), count, unlabelled)
-        query, *hits = payloads.describe_predicted(session, np.append(row, rows))
+        query, *hits = describe_predicted(session, np.append(row, rows))
         hits = [hit | {"similarity": cosine} for hit, cosine in zip(hits, cosines.tolist(), strict=True)]
         return {"query": query, "patches": hits}
 
@@ -159,8 +162,8 @@ def _add_changes(app: FastAPI, session: Session) -> None:
     @app.post("/api/changes")
     def apply(change: Change) -> Json:
         applied = session.changes.apply(change)
-        described = applied and payloads.describe_change(session, applied)
-        return {"change": described, "state": payloads.describe_state(session)}
+        described = applied and describe_change(session, applied)
+        return {"change": described, "state": describe_state(session)}
 
     @app.post("/api/model")
     def model() -> Json:
@@ -172,8 +175,8 @@ def _add_changes(app: FastAPI, session: Session) -> None:
         now = session.history.now
         written = export_labels(session, now)
         return {
-            "labels": int(np.count_nonzero(now.targets != UNLABELLED)),
-            "shapes": sum(len(drawing.own) + len(drawing.strokes) for drawing in now.drawings),
+            "labels": int(np.count_nonzero(now.labelled)),
+            "shapes": sum(len(drawing.shapes) for drawing in now.drawings),
             "paths": list(map(str, written.paths)),
             "command": written.command,
             "notes": written.notes,

@@ -12,6 +12,7 @@ from browsing import MARKUP
 from playwright.sync_api import expect
 
 from fewpatch.model.model import load_model
+from fewpatch.viewer.learning.screen import BOX_OVER_TISSUE
 
 pytestmark = pytest.mark.slow
 
@@ -72,13 +73,23 @@ def test_from_strokes_to_outlines_areas_and_a_model(tmp_path, visit):
 def test_the_fine_map_follows_the_view_once_it_is_narrow_enough(viewer, visit):
     viewer.paint("purple", [(100, 80), (100, 230)], 15)
     viewer.paint("pink", [(220, 130), (360, 130)], 15)
-    viewer.session.screen.fine_tiles = 100  # the slide is 14 by 10
+    viewer.session.screen.fine_tiles = 100 // BOX_OVER_TISSUE  # the slide is 14 by 10
     tab = visit(viewer.address)
-    expect(tab("#grain")).to_contain_text("Zoom in for the fine map")
+    expect(tab("#grain")).to_contain_text("Zoom in on tissue for the fine map")
     tab("#zoom-in").click()
     expect(tab("#grain")).to_have_text("Fine map of this view.")
     tab("#zoom-fit").click()
-    expect(tab("#grain")).to_contain_text("Zoom in for the fine map")
+    expect(tab("#grain")).to_contain_text("Zoom in on tissue for the fine map")
+
+
+def test_an_accuracy_that_is_only_an_upper_bound_is_shown_as_a_range(viewer, tab):
+    for name, x in ("purple", 64), ("pink", 192):
+        for y in 64, 96, 128:
+            viewer.label(name, viewer.row(x, y))
+    expect(tab("#accuracy .figure")).to_have_text(re.compile(r"^\d+% to 100%$"))
+    for name, x in ("purple", 64), ("pink", 192):
+        viewer.label(name, viewer.row(x, 64, slide=1))
+    expect(tab("#accuracy .figure")).to_contain_text("100% balanced")
 
 
 def test_a_stroke_is_as_wide_as_its_cursor_says_and_is_drawn_at_once(viewer, tab):

@@ -22,7 +22,7 @@ from fewpatch.slides.feature_files import FEATURES_SUFFIX
 from fewpatch.slides.readers.formats import is_slide
 from fewpatch.slides.readers.pyramid import MAX_MPP, MIN_MPP
 
-_COLUMNS = ("path", "label", "slide", "patient", "mpp", "at_mpp")
+_COLUMNS = ("path", "label", "slide", "patient", "mpp", "at_mpp", "as_slide")
 _PROBED_ROWS = 50
 
 
@@ -49,6 +49,7 @@ def list_label_table(
         unread = [cells.headings["path"], *unread] if "path" in cells.headings else unread
     table = _find_files(table, finder, features, problems)
     table = table.assign(mpp=_spread_mpp(table_path, table), is_slide=_find_slides(table, cells.chosen))
+    table = table.drop(columns="as_slide")
     on_slides = table.index[table["is_slide"]]
     table = table.join(read_positions(table_path, cells.chosen.loc[on_slides]))
     table = table.assign(
@@ -164,7 +165,8 @@ def _find_slides(table: pd.DataFrame, positions: pd.DataFrame) -> pd.Series:
     if 0 < len(slides) < len(sources):
         pointed_into = set(table["source"][find_placed(positions.loc[table.index])])
         slides = {source for source in slides if source in pointed_into or not could_be_patch(source)}
-    return table["source"].isin(slides)
+    marked = read_names(table["as_slide"]).str.casefold().isin(["1", "true", "yes"])
+    return table["source"].isin(slides.union(table["source"][marked]))
 
 
 def _check_whole_slides(table_path: Path, rows: pd.DataFrame, unread: list[str]) -> None:

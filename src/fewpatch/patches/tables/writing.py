@@ -8,6 +8,7 @@ import pandas as pd
 from fewpatch.errors import InputError
 from fewpatch.patches.field_of_view import DEFAULT_MPP
 from fewpatch.patches.patchset import PatchSet
+from fewpatch.slides.readers.formats import is_slide
 from fewpatch.storage.files import PathLike
 
 
@@ -29,6 +30,10 @@ def make_label_table(table: pd.DataFrame, table_path: Path, patches: PatchSet) -
     rows = pd.DataFrame(columns)
     if (given[on_slide].fillna(DEFAULT_MPP) != patches.mpp).any():
         rows["at_mpp"] = patches.mpp
+    tiled = set(patches.table["source"][patches.table["slide_key"] != ""].unique()).intersection(table["source"])
+    pictures = [source for source in tiled if not is_slide(Path(source))]
+    if pictures:  # or each would be read as one patch, whatever its position
+        rows["as_slide"] = table["source"].isin(pictures).astype(int).tolist()
     return rows
 
 

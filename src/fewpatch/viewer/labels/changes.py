@@ -141,7 +141,7 @@ class Changes:
         if not area.area:
             return None
         if change.kind == "erase":
-            meets_shape = any(area.intersects(shape.geometry) for shape in (*drawing.strokes, *drawing.own))
+            meets_shape = any(area.intersects(shape.geometry) for shape in drawing.shapes)
             if not meets_shape and not now.whole[canvas.find_rows(area)].any():
                 return None
             hides = round_shape(history.find_own(change.slide, area))

@@ -174,6 +174,11 @@ class Drawing:
                 left.append(replace(shape, label=str(target), geometry=rest))
         return left
 
+    @property
+    def shapes(self) -> list[Region]:
+        """The data's own, then the user's."""
+        return [*self.own, *self.strokes]
+
     @cached_property
     def painted(self) -> pd.DataFrame:
         """The `row` of the pool nearest to each patch that `train` would take from the strokes, and its `target`."""

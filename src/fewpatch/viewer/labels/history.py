@@ -192,7 +192,7 @@ class History:
 
     def find_hidden(self) -> Mask:
         """The rows that the data labels, and that have no label now."""
-        return np.asarray((self.pool.targets != UNLABELLED) & (self.now.targets == UNLABELLED))
+        return np.asarray((self.pool.targets != UNLABELLED) & ~self.now.labelled)
 
     def record(self, action: Action, rows: Rows, sender: Sender) -> int:
         """Take an action, whose places are these rows, and return its id."""

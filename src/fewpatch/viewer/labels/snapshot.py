@@ -42,17 +42,22 @@ class Snapshot:
     @property
     def has_shapes(self) -> bool:
         """Whether any outline, line or click is drawn."""
-        return any(drawing.own or drawing.strokes for drawing in self.drawings)
+        return any(drawing.shapes for drawing in self.drawings)
+
+    @cached_property
+    def labelled(self) -> Mask:
+        """The rows that have a label."""
+        return np.asarray(self.targets != UNLABELLED)
 
     @cached_property
     def whole(self) -> Mask:
         """The rows that are labelled as a whole."""
-        return np.asarray((self.targets != UNLABELLED) & ~self.outlined)
+        return np.asarray(self.labelled & ~self.outlined)
 
     @cached_property
     def used(self) -> list[int]:
         """The classes that have a label or a shape."""
-        drawn = {int(shape.label) for drawing in self.drawings for shape in (*drawing.own, *drawing.strokes)}
+        drawn = {int(shape.label) for drawing in self.drawings for shape in drawing.shapes}
         return sorted(drawn.union(np.flatnonzero(np.bincount(self.targets + 1)[1:]).tolist()))
 
     def patches(self, rows: Rows) -> PatchSet:
@@ -67,7 +72,7 @@ class Snapshot:
         """The labelled rows to fit on, newest first. Past the limit, classes take turns, and within them the slides'
         regions and strokes, so that a single click is not drowned by a large annotation.
         """
-        return self.choose_rows(np.flatnonzero(self.targets != UNLABELLED), MAX_FITTED_LABELS)
+        return self.choose_rows(np.flatnonzero(self.labelled), MAX_FITTED_LABELS)
 
     def choose_rows(self, rows: Rows, most: int) -> Rows:
         """At most so many of these labelled rows, as for `training`."""

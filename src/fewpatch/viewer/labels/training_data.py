@@ -9,12 +9,14 @@ import numpy as np
 import pandas as pd
 import shapely
 
+from fewpatch.errors import InputError
 from fewpatch.patches.loading import open_data
 from fewpatch.patches.options import DataOptions
-from fewpatch.patches.patchset import UNLABELLED, PatchSet, list_classes
+from fewpatch.patches.patchset import PatchSet, list_classes
 from fewpatch.patches.problems import Problems
 from fewpatch.patches.readers import join_sets
 from fewpatch.patches.sources.slide_places import find_places
+from fewpatch.patches.tables.values import read_names
 from fewpatch.patches.tables.writing import make_label_table
 from fewpatch.slides.annotations.qupath import format_area, write_features
 from fewpatch.slides.annotations.shapes import Geometry
@@ -29,7 +31,8 @@ MAX_BOXES = 1000  # of one class on one slide; more are merged, since they would
 
 def list_labels(now: Snapshot) -> pd.DataFrame:
     """A row of the pool's table for each labelled patch. One that a stroke gives lies where `train` would cut it."""
-    rows = np.flatnonzero(now.targets != UNLABELLED)
+    _require_readable_names([now.classes.names[target] for target in now.used])
+    rows = np.flatnonzero(now.labelled)
     table = now.patches(rows).table.assign(region="").set_axis(rows)
     for drawing in now.drawings:
         if drawing.strokes:
@@ -38,15 +41,21 @@ def list_labels(now: Snapshot) -> pd.DataFrame:
     return table.set_axis(now.pool.table.index[rows])
 
 
+def _require_readable_names(names: list[str]) -> None:
+    for name, read in zip(names, read_names(pd.Series(names, dtype=str, name="label")), strict=True):
+        if read != name:
+            raise InputError(f"A label table would read the class {name} as {read or 'no label'}. Rename the class.")
+
+
 def list_labelled_slides(now: Snapshot) -> list[Drawing]:
     """The drawings of the slides that have any label."""
-    return [one for one in now.drawings if one.own or one.strokes or now.whole[one.canvas.span].any()]
+    return [one for one in now.drawings if one.shapes or now.whole[one.canvas.span].any()]
 
 
 def write_outlines(path: Path, now: Snapshot, drawing: Drawing) -> None:
     """Write all the labels of one slide as QuPath's GeoJSON: its shapes, and a box for each whole tile."""
     origin, names = drawing.canvas.slide.qupath_origin, now.classes.names
-    shapes = [(int(shape.label), shape.geometry, shape.name) for shape in (*drawing.own, *drawing.strokes)]
+    shapes = [(int(shape.label), shape.geometry, shape.name) for shape in drawing.shapes]
     shapes += [(target, box, None) for target, box in _outline_tiles(now, drawing)]
     features = (
         format_area(geometry, label=names[target], colour=now.colours[target], name=name, origin=origin)

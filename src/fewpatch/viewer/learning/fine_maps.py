@@ -26,7 +26,7 @@ from fewpatch.slides.tissue import TissueRule, find_tissue
 from fewpatch.slides.tokens import TokenGrid, Window
 from fewpatch.viewer.labels.history import History
 from fewpatch.viewer.learning.embedder import Embedder
-from fewpatch.viewer.learning.given_model import Linear
+from fewpatch.viewer.learning.linear import Linear
 from fewpatch.viewer.learning.token_cache import UNREADABLE, Tile, TokenCache
 from fewpatch.viewer.learning.token_learner import MAX_TILES as MAX_LABELLED_TILES
 from fewpatch.viewer.learning.token_learner import TokenLearner

@@ -10,12 +10,11 @@ from cachetools import LRUCache
 from scipy.special import softmax
 
 from fewpatch.errors import InputError
-from fewpatch.evaluation.estimate import InnerFolds, inner_folds
 from fewpatch.inference.features import extract_features
 from fewpatch.inference.projection import Embeddings, Projection
 from fewpatch.model.leakage_record import LeakageRecord
-from fewpatch.patches.patchset import UNLABELLED, Mask, PatchSet, Rows
-from fewpatch.patches.splits import Fold, find_unrelated
+from fewpatch.patches.patchset import Mask, PatchSet, Rows
+from fewpatch.patches.splits import find_unrelated
 from fewpatch.retrieval.active_learning import pick_patches
 from fewpatch.retrieval.pool import sample_pool
 from fewpatch.retrieval.search import top_rows
@@ -26,10 +25,11 @@ from fewpatch.training.weights import balance_weights
 from fewpatch.viewer.labels.history import History
 from fewpatch.viewer.labels.snapshot import Snapshot
 from fewpatch.viewer.learning.embedder import Embedder
-from fewpatch.viewer.learning.given_model import GivenModel, Linear, Lineup
+from fewpatch.viewer.learning.folds import can_calibrate, find_testable, make_folds
+from fewpatch.viewer.learning.given_model import GivenModel, Lineup
+from fewpatch.viewer.learning.linear import Linear
 
 QUERY_WAIT_S = 30
-MIN_CALIBRATING_LABELS = 20  # with fewer, one label that is missed when held out would make the whole map unsure
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,40 +190,18 @@ class Learner:
         if not ready.any():
             return np.zeros(0, np.int64)
         covered = np.union1d(now.training[ready[now.training]], shown)
-        skip = np.flatnonzero(~ready | now.skipped | (now.targets != UNLABELLED))
+        skip = np.flatnonzero(~ready | now.skipped | now.labelled)
         return pick_patches(self._embedder.embeddings, count, covered, self.predict(now), now.pool.groups, skip)
 
     def find_similar(self, row: int, count: int, unlabelled_only: bool) -> tuple[Rows, Embeddings]:
         """The embedded rows most like this one, with their cosines."""
         if not self._embedder.wait_for(np.array([row]), QUERY_WAIT_S):
             raise InputError("This patch is not embedded yet. Try again in a moment.")
-        wanted = self._embedder.ready & ~(unlabelled_only & (self._history.now.targets != UNLABELLED))
+        wanted = self._embedder.ready & ~(unlabelled_only & self._history.now.labelled)
         wanted[row] = False
         similarity = np.where(wanted, self._embedder.embeddings @ self._embedder.embeddings[row], -np.inf)
         rows = top_rows(similarity, count)
         return rows, similarity[rows]
-
-
-def make_folds(patches: PatchSet, settings: ProbeSettings) -> InnerFolds:
-    """The folds that `train` would make, or none while the few labels so far are copies of each other."""
-    try:
-        return inner_folds(patches, settings.estimate_folds, 0)
-    except InputError:
-        return InnerFolds([])
-
-
-def find_testable(patches: PatchSet, folds: list[Fold]) -> Mask:
-    """Which labels are held out from a fit that knows their class and another."""
-    testable = np.zeros(len(patches), bool)
-    for train, test in folds:
-        known = np.unique(patches.targets[train])
-        testable[test] = np.isin(patches.targets[test], known) & (len(known) > 1)
-    return testable
-
-
-def can_calibrate(testable: Mask) -> bool:
-    """Whether enough labels can be held out to tell how sure a fit should be."""
-    return bool(testable.sum() >= MIN_CALIBRATING_LABELS)
 
 
 def spread_classes(probabilities: Embeddings, targets: list[int], now: Snapshot) -> Embeddings:

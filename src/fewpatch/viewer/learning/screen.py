@@ -4,15 +4,15 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from fewpatch.console import counted
 from fewpatch.inference.projection import Embeddings
 from fewpatch.patches.patchset import UNLABELLED
 from fewpatch.slides.readers.pyramid import Box
 from fewpatch.viewer.labels.snapshot import Snapshot
 from fewpatch.viewer.learning.embedder import Embedder
 from fewpatch.viewer.learning.fine_maps import FineMaps, Piece
-from fewpatch.viewer.learning.given_model import GivenModel, Linear
+from fewpatch.viewer.learning.given_model import GivenModel
 from fewpatch.viewer.learning.learner import Learner, spread_classes
+from fewpatch.viewer.learning.linear import Linear
 from fewpatch.viewer.learning.token_learner import TokenLearner
 from fewpatch.viewer.learning.trainer import Trainer
 
@@ -62,8 +62,7 @@ class Screen:
             return "none", "A map appears once two classes have a label."
         exact, focus = self._trainer.find_exact(now), self._embedder.focus
         if exact and (focus < 0 or focus in exact.tiles):
-            labels = counted(sum(exact.model.provenance["labels"].values()), "labelled patch")
-            return "exact", f"This is the model that Save model writes, from {labels} and any outlines."
+            return "exact", "This is the map of the model that Save model writes."
         sequel = "The exact one follows once this slide is embedded." if exact else "The exact one follows in a pause."
         return "provisional", f"This is a quick fit to your labels. {self._trainer.problem or sequel}"
 

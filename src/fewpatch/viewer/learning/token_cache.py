@@ -18,7 +18,8 @@ from fewpatch.patches.sources.slides import tiles_at
 from fewpatch.training.probe.tokens import encode_tokens
 from fewpatch.viewer.labels.drawing import Canvas
 
-MAX_BYTES, MAX_TILES = 1 << 30, 2500
+MAX_BYTES = 1 << 30
+MAX_TILES = 2500  # enough for a view, a sample for areas, and an exact fit
 UNREADABLE = torch.zeros(0)
 
 

@@ -13,7 +13,6 @@ from fewpatch.inference.augmented_copies import augment_copies
 from fewpatch.inference.projection import Embeddings, sample_rows
 from fewpatch.model.encoder import Encoder
 from fewpatch.model.token_head import add_context
-from fewpatch.patches.patchset import PatchSet
 from fewpatch.slides.annotations.regions import Annotations, Region
 from fewpatch.slides.annotations.shapes import Geometry
 from fewpatch.slides.annotations.token_labels import SlideLabels
@@ -28,7 +27,8 @@ from fewpatch.training.probe.tokens import (
 )
 from fewpatch.viewer.labels.history import History
 from fewpatch.viewer.labels.snapshot import Snapshot
-from fewpatch.viewer.learning.given_model import GivenModel, Linear, fit_offsets
+from fewpatch.viewer.learning.given_model import GivenModel
+from fewpatch.viewer.learning.linear import Linear, fit_offsets
 from fewpatch.viewer.learning.token_cache import UNREADABLE, Tile, TokenCache
 
 SAMPLE_TILES = 48  # from which the projection is learnt
@@ -168,9 +168,8 @@ class TokenLearner:
         inputs, tokens = self._inputs.get(tile), self._cache.get(tile)
         if inputs is None and tokens is not None and tokens is not UNREADABLE and self._basis:
             projected = tokens.permute(1, 2, 0).float() @ self._basis.matrix + self._basis.shift
-            inputs = add_context(projected.numpy(), _measure_tile_um(self._history.pool)).reshape(
-                -1, projected.shape[2]
-            )
+            tile_um = self._history.pool.size_px * (self._history.pool.mpp or 0)
+            inputs = add_context(projected.numpy(), tile_um).reshape(-1, projected.shape[2])
             self._inputs[tile] = inputs
         return inputs
 
@@ -200,7 +199,3 @@ class TokenLearner:
         matrix, shift = basis.matrix[:, : basis.dimensions].numpy(), basis.shift[: basis.dimensions].numpy()
         weight, bias = matrix @ found.weight, found(shift)
         return Linear(weight + base.weight, bias + base.bias, targets) if base else Linear(weight, bias, targets)
-
-
-def _measure_tile_um(pool: PatchSet) -> float:
-    return pool.size_px * (pool.mpp or 0)

@@ -18,6 +18,7 @@ from fewpatch.inference.features import stream_features
 from fewpatch.inference.projection import Embeddings, collect_features
 from fewpatch.model.model import Model
 from fewpatch.patches.patchset import PatchSet, Read, Rows
+from fewpatch.slides.annotations.qupath import fold_class
 from fewpatch.storage.files import PathLike
 from fewpatch.training.fit import choose_labels, fit
 from fewpatch.training.probe.tokens import fit_token_head
@@ -26,7 +27,7 @@ from fewpatch.viewer.labels.history import History
 from fewpatch.viewer.labels.snapshot import Snapshot
 from fewpatch.viewer.labels.training_data import gather_patches
 from fewpatch.viewer.learning.embedder import Embedder
-from fewpatch.viewer.learning.learner import can_calibrate, find_testable, make_folds
+from fewpatch.viewer.learning.folds import can_calibrate, find_testable, make_folds
 from fewpatch.viewer.learning.token_cache import TokenCache
 
 QUIET_S = 3.0
@@ -114,7 +115,8 @@ class Trainer:
             if exact is None:
                 self._require_current(now)
                 model = self._fit_model(now)
-                targets = [now.classes.find(name) or 0 for name in model.classes]
+                by_name = {fold_class(now.classes.names[target]): target for target in now.used}
+                targets = [by_name[fold_class(name)] for name in model.classes]
                 model.colours = tuple(now.colours[target] for target in targets)
                 exact = self._exact = Exact(now.taught, model, targets)
                 self.version += 1

@@ -20,6 +20,7 @@ function showProgress() {
 export function startProgress() {
   $("#notes").hidden = !setup.notes.length;
   $("#notes summary").textContent = `${counted(setup.notes.length, "note")} on this data`;
+  $("#notes").open = !now.classes.length; // a new project, so they have not been read yet
   $("#notes ul").append(...setup.notes.map((note) => make("li", {}, note)));
   on("state", showProgress);
   showProgress();

@@ -7,6 +7,8 @@ import { $, make, percent, swatch } from "../dom.js";
 import { on } from "../events.js";
 import { classes } from "../session.js";
 
+const BASES = { outlines: "by the fine map", sample: "from a sample", tiles: "by whole tiles" };
+
 let isComplete = true;
 
 const squareMillimetres = (area) => `${area.toLocaleString("en", { maximumSignificantDigits: 3 })} mm²`;
@@ -21,7 +23,7 @@ function showAreas({ mm2, by, complete }) {
     return make("div", { className: "area" }, swatch(colour), make("span", {}, name), ...figures);
   });
   $("#areas div").replaceChildren(...rows);
-  $("#areas h2 span").textContent = complete ? `by ${by}` : `by ${by}, so far`;
+  $("#areas h2 span").textContent = complete ? BASES[by] : "so far";
 }
 
 const refreshAreas = refresher(async () => {

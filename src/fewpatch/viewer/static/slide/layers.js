@@ -12,7 +12,7 @@ import { Tiles } from "./tiles.js";
 
 const PENDING_MS = 300;
 
-const makeLayers = () => ({ tiles: null, fine: null, isTooWide: true, isPending: false, shapes: [], shapesVersion: 0 });
+const makeLayers = () => ({ tiles: null, fine: null, isPending: false, shapes: [], shapesVersion: 0 });
 
 /** A new object for each slide opened, so that a late reply lands on the slide that it was asked of. */
 export let layers = makeLayers();
@@ -24,15 +24,14 @@ function heatQuery() {
   return { shown, from_model: choices.fromModel };
 }
 
-/** The whole tiles that the view touches, as a box for /fine; or null if they are too many, or none. */
+/** The whole tiles that the view touches, as a box for /fine; or null if there are none. */
 function fineBox() {
   const [left, top, across, down] = viewBox();
   const { extent } = slide();
   const [x, y] = [left, top].map((start) => Math.max(Math.floor(start / extent), 0) * extent);
   const width = Math.ceil(Math.min(left + across, slide().width) / extent) * extent - x;
   const height = Math.ceil(Math.min(top + down, slide().height) / extent) * extent - y;
-  const fits = width > 0 && height > 0 && width * height <= setup.fineTiles * extent ** 2;
-  return fits ? { x, y, width, height } : null;
+  return width > 0 && height > 0 ? { x, y, width, height } : null;
 }
 
 /** A refresher of `work(layers, path)`, where `path` begins the slide's addresses. */
@@ -51,9 +50,9 @@ const refreshTiles = layerRefresher(async (mine, path) => {
 });
 
 const refreshFine = layerRefresher(async (mine, path) => {
-  const [box, layer] = [fineBox(), choices.layer];
+  const [box, layer] = [setup.hasFineMap && fineBox(), choices.layer];
   const { map, pending } = box ? await get(`${path}/fine`, { ...box, ...heatQuery() }) : {};
-  Object.assign(mine, { isTooWide: !box, isPending: pending > 0 });
+  mine.isPending = pending > 0;
   mine.fine = map ? new FineMap(map, layer, mine.isPending) : null;
   clearTimeout(pendingTimer);
   if (pending) pendingTimer = setTimeout(refreshFine, PENDING_MS);

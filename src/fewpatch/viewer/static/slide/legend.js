@@ -19,7 +19,7 @@ function describeGrain() {
   if (layers.isPending) return "Working out the fine map of this view…";
   if (layers.fine) return "Fine map of this view.";
   const tiles = choices.layer === "classes" ? "Whole tiles, fainter where unsure." : "Whole tiles.";
-  return setup.fineTiles && layers.isTooWide ? `${tiles} Zoom in for the fine map.` : tiles;
+  return setup.hasFineMap ? `${tiles} Zoom in on tissue for the fine map.` : tiles;
 }
 
 function showLegend() {

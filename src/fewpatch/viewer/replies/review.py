@@ -4,9 +4,10 @@ from typing import Literal
 
 import numpy as np
 
-from fewpatch.patches.patchset import UNLABELLED, Rows
+from fewpatch.patches.patchset import Rows
 from fewpatch.viewer.labels.snapshot import Snapshot
-from fewpatch.viewer.payloads import Json, describe_patches, describe_predicted
+from fewpatch.viewer.replies import Json
+from fewpatch.viewer.replies.patches import describe_patches, describe_predicted
 from fewpatch.viewer.session import Session
 
 Filter = Literal["all", "unlabelled", "labelled", "skipped", "predicted", "doubtful"]
@@ -36,7 +37,7 @@ def list_patches(session: Session, only: Filter, target: int | None, start: int,
         rows = np.flatnonzero(known & (likeliest == target))
         rows = rows[np.argsort(-probabilities[rows].max(1), kind="stable")]
     else:
-        checked = known & (now.targets != UNLABELLED)
+        checked = known & now.labelled
         rows = np.flatnonzero(checked & (likeliest != now.targets))
         rows = rows[np.argsort(probabilities[rows, now.targets[rows]], kind="stable")]
         if not len(rows):
@@ -49,11 +50,11 @@ def list_patches(session: Session, only: Filter, target: int | None, start: int,
 
 def _filter_labels(now: Snapshot, only: Filter, target: int | None) -> Rows:
     if only == "labelled":
-        rows = np.flatnonzero(now.targets != UNLABELLED if target is None else now.targets == target)
+        rows = np.flatnonzero(now.labelled if target is None else now.targets == target)
         return rows[np.argsort(-now.actions[rows], kind="stable")]
     if only == "all":
         return np.arange(len(now.pool))
-    return np.flatnonzero(now.skipped if only == "skipped" else now.targets == UNLABELLED)
+    return np.flatnonzero(now.skipped if only == "skipped" else ~now.labelled)
 
 
 def _find_page(start: int, count: int, total: int) -> int:
