@@ -50,7 +50,8 @@ from fewpatch.viewer.session import Launch, Session, open_project
 
 CLASSES, REPEATS = 4, 20
 SIDE_PX, MPP = 160, 0.5  # of a tile, by default
-VIEW_TILES = 20, 12
+VIEW_TILES = 21, 14  # about the largest view that gets a fine map
+COHORT_VIEW_TILES = 12, 10  # on 20 slides, more than the tokens that are kept
 PAGE_CONNECTIONS, SCREENFUL = 4, (5, 4)  # as the page asks for image tiles
 PALETTE = (120, 50, 140), (225, 130, 180), (170, 60, 90), (190, 150, 200)
 
@@ -206,11 +207,11 @@ def time_strokes(folder, tiles):
 
 
 def measure_memory(folder, slides, tiles):
-    """Every tile is embedded, and each slide is opened, painted on and mapped in full view. Then the model is saved."""
+    """Every tile is embedded, and each slide is opened, painted on and finely mapped. Then the model is saved."""
     for number in range(slides):
         write_slide(folder / "cohort" / f"{number}.tif", tiles, number)
     with generated_features(), served(folder / "cohort") as page:
-        session, view = page.session, (0, 0, *(SIDE_PX * count for count in VIEW_TILES))
+        session, view = page.session, (0, 0, *(SIDE_PX * count for count in COHORT_VIEW_TILES))
         for target in range(CLASSES):
             page.change("add", name=f"class {target}")
         page.wait_for(lambda: not session.embedder.running)

@@ -3,7 +3,8 @@
 // From the server: "state" (any news), "classes", "labels", "map", "learnt" (more is embedded) and "link".
 // Of changes: "outbox" (what waits, or why), "saved" and "refused" (with the change), and "undo", "redo" and "reveal"
 // (with the change's place).
-// On the slide: "view" and "rested" (it moves, and stops), "layers", "gesture" and "locate" (with a patch).
+// On the slide: "view" and "rested" (it moves, and stops), "heat" (a new map has come), "layers", "gesture" and
+// "locate" (with a patch).
 // Each choice in choices.js is an event too.
 
 const events = new EventTarget();

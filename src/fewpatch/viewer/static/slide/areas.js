@@ -36,6 +36,6 @@ const refreshAreas = refresher(async () => {
 
 export function startAreas() {
   on("slide", () => showAreas({ mm2: null }));
-  on("slide tab map classes fromModel", refreshAreas);
+  on("heat classes", refreshAreas);
   on("state", () => isComplete || refreshAreas());
 }

@@ -69,6 +69,7 @@ const refreshShapes = layerRefresher(async (mine, path) => {
 async function refreshHeat() {
   await refreshFine();
   refreshTiles();
+  emit("heat");
 }
 
 export function startLayers() {
