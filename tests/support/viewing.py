@@ -1,7 +1,6 @@
 """The viewer on the tiny network, served over loopback. Run as a program, it is a server that a test may kill."""
 
 import base64
-import signal
 import sys
 import time
 import uuid
@@ -120,5 +119,4 @@ def opened(data, size_px=SIDE, model=None, project=None, wait=True, prepare=None
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit an ignored one
-    print(view(sys.argv[1], recipe=tiny.recipe(), patch_size=SIDE, browser=False, device="cpu").summary())
+    view(sys.argv[1], recipe=tiny.recipe(), patch_size=SIDE, browser=False, device="cpu")

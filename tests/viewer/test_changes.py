@@ -2,14 +2,15 @@
 
 import os
 import signal
-import subprocess
-import sys
-from pathlib import Path
+import threading
+import webbrowser
 
 import made_slides
 import pytest
 import tiny
 from viewing import opened
+
+from fewpatch.commands.view import view
 
 
 def list_classes(viewer):
@@ -122,14 +123,14 @@ def test_misfiled_patches_are_listed_and_a_suggestion_does_not_name_its_folder(t
         assert [(page["start"], len(page["patches"])) for page in pages] == [(0, 10), (30, 6), (30, 6), (30, 6)]
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(os.name == "nt", reason="Ctrl-C cannot be sent to one process")
-def test_ctrl_c_stops_it_cleanly(slides):
-    command, folder = [sys.executable, "-m", "viewing", slides], Path(__file__).parents[1] / "support"
-    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            assert "token=" in process.stdout.readline()
-            process.send_signal(signal.SIGINT)
-            assert "Your labels are kept in" in process.communicate(timeout=60)[0] and process.returncode == 0
-        finally:
-            process.kill()
+@pytest.mark.skipif(os.name == "nt", reason="Ctrl-C cannot be sent to one thread")
+def test_ctrl_c_stops_it_cleanly(slides, monkeypatch, capsys):
+    monkeypatch.setattr(webbrowser, "open", lambda _: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT))
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    try:
+        viewed = view(slides, recipe=tiny.recipe(), patch_size=32, device="cpu")
+    finally:
+        signal.signal(signal.SIGINT, inherited)
+    assert "token=" in capsys.readouterr().out and "Your labels are kept in" in viewed.summary()
+    running = {thread.name.removeprefix("fewpatch-") for thread in threading.enumerate()}
+    assert running.isdisjoint(["server", "embedder", "tokens", "trainer"])
