@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-import torch
 from cachetools import LRUCache
 
 from fewpatch.console import log
@@ -123,9 +122,9 @@ class FineMaps:
         ready = {at: tokens for at, tokens in enumerate(found) if tokens is not None and tokens is not UNREADABLE}
         if head is None or not ready:
             return _Logits(layout, None, pending)
-        weight = torch.from_numpy(head.weight)
-        logits = np.stack([(tokens.permute(1, 2, 0).float() @ weight).numpy() for tokens in ready.values()])
-        return _Logits(layout.take(np.array(list(ready))), logits + head.bias, pending)
+        # In NumPy, on one thread: for each tile, torch's threads would wait for a core that is embedding.
+        logits = np.stack([head(tokens.permute(1, 2, 0).float().numpy()) for tokens in ready.values()])
+        return _Logits(layout.take(np.array(list(ready))), logits, pending)
 
     def render(self, purpose: str, slide: int, box: Box, head: Linear | None) -> tuple[Piece | None, int]:
         """The map of a level-0 box as far as its tokens are there, and how many tiles it still waits for.
