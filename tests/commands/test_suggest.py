@@ -17,12 +17,16 @@ def model(tmp_path_factory):
     return tiny.trained_model(tmp_path_factory.mktemp("suggest"), side=made_slides.CELL)
 
 
+@pytest.fixture(autouse=True)
+def no_download(monkeypatch):
+    monkeypatch.setattr("fewpatch.model.encoder.find_weights", lambda preset: None)
+
+
 def read(sheet):
     return pd.read_csv(sheet, dtype=str, keep_default_na=False)
 
 
-def test_two_rounds_on_patches(tmp_path, monkeypatch):
-    monkeypatch.setattr("fewpatch.model.encoder.find_weights", lambda preset: None)
+def test_two_rounds_on_patches(tmp_path):
     folder, _ = tiny.write_patches(tmp_path / "data")
     first = suggest(folder, tmp_path / "out" / "one.csv", n=6, backbone="test_resnet", mpp=0.5)
     table = read(first.sheet)
