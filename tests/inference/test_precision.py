@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -71,15 +72,14 @@ def test_features_and_tokens_match_the_plain_network_in_any_company(make):
         assert torch.equal(run.start(pixels[::-1].copy(), readout)(), found.flip(0))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("make", [gated_vit, resnet])
-def test_unsigned_weights_give_what_this_cpus_own_do(make, monkeypatch):
-    encoder, pixels = make(), random_pixels(8, SIDE)
-    own = fast_runtime(encoder, CPU)(pixels)
-    for module in precision, quantise:
-        monkeypatch.setattr(module, "signed_weights_overflow", lambda: True)
-    forget_runtimes()
-    torch.testing.assert_close(fast_runtime(encoder, CPU)(pixels), own, atol=0.01 * float(own.std(0).mean()), rtol=0)
+@pytest.mark.parametrize("shape", [(6, 64, 1), (6, 16, 9), (6, 9, 9)])
+def test_without_vnni_no_pair_of_products_overflows(shape, monkeypatch):
+    monkeypatch.setattr(quantise, "signed_weights_overflow", lambda: True)
+    weight = np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
+    levels, _ = quantise.weight_levels(weight)
+    in_order_of_use = levels.transpose(0, 2, 1).reshape(len(levels), -1)
+    sums = [abs(first + second) for row in in_order_of_use for first, second in zip(row[::2], row[1::2], strict=False)]
+    assert 100 < max(sums) <= 32767 // 255 and np.abs(levels).max() <= 127
 
 
 @pytest.mark.slow

@@ -50,7 +50,7 @@ def exact_runtime(encoder: Encoder, device: torch.device) -> Runtime:
 def fast_runtime(encoder: Encoder, device: torch.device) -> Runtime:
     """The runtime in int8, or where torch runs the network in bfloat16, if that agrees on generated patches."""
     if _suits_onnx(encoder, device):
-        path = _locate_graph(encoder, "uint8" if signed_weights_overflow() else "int8")
+        path = _locate_graph(encoder, "int8-paired" if signed_weights_overflow() else "int8")
         graph = read_graph(path) or _make_int8_graph(encoder, path)
         if graph and not graph.is_empty:
             return Runtime(encoder, device, torch.int8, graph)

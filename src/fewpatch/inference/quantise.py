@@ -55,14 +55,24 @@ def weight_levels(weight: Floats) -> tuple[Floats, Floats]:
 
     Each rounding error is carried to the next position. Neighbouring pixels are alike, so the errors then cancel.
     """
-    scales = np.abs(weight).max((1, 2)).clip(min=1e-12) / 126
+    sizes = np.abs(weight)
+    if signed_weights_overflow():
+        sizes = np.maximum(sizes, _add_pairs(weight))
+    scales = sizes.max((1, 2)).clip(min=1e-12) / 126
     sums = (weight / scales[:, None, None]).cumsum(2).round()
     return np.diff(sums, axis=2, prepend=np.float32(0)), scales
 
 
+def _add_pairs(weight: Floats) -> Floats:
+    """A bound on the sum of each weight and the one that it is paired with. Within 128 levels, no pair overflows."""
+    if weight.shape[1] % 2:  # pairs then span positions
+        return np.asarray(2 * np.abs(weight))
+    return np.asarray(np.abs(weight[:, 0::2] + weight[:, 1::2]).repeat(2, axis=1))
+
+
 @cache
 def signed_weights_overflow() -> bool:
-    """Without VNNI, x86 adds pairs of products in 16 bits. Unsigned weights avoid that, and give the same sums."""
+    """Without VNNI, x86 adds the products of inputs 0 and 1, 2 and 3, and so on, in only 16 bits."""
     nodes = [
         onnx.helper.make_node("Cast", [INPUT], ["levels"], to=onnx.TensorProto.UINT8),
         onnx.helper.make_node("MatMulInteger", ["levels", "weight"], ["sums"]),
@@ -137,8 +147,8 @@ class _LinearRewriter:
         step = np.float32(1 / (255 - zero))
         levels = add("QuantizeLinear", add("Div", tokens, largest), step, np.uint8(zero))
         whole, scales = weight_levels(weight.T[..., None])
-        stored, stored_zero = _store_levels(whole[..., 0].T)
-        product = add("MatMulIntegerToFloat", levels, stored, step, scales, np.uint8(zero), stored_zero, domain=_ORT)
+        stored = whole[..., 0].T.astype(np.int8)
+        product = add("MatMulIntegerToFloat", levels, stored, step, scales, np.uint8(zero), np.int8(0), domain=_ORT)
         add("Mul", product, largest, output=node.output[0])
 
 
@@ -188,9 +198,9 @@ class _ConvolutionRewriter:
         means = self.seen[node.input[0]].mean.reshape(groups, -1).repeat(len(weight) // groups, 0)
         shift = ((flat - whole * scales[:, None, None]).sum(2) * means).sum(1) + sum(bias)
         levels, step, zero = self._as_bytes(node.input[0])
-        stored, stored_zero = _store_levels(whole.reshape(weight.shape))
+        stored = whole.reshape(weight.shape).astype(np.int8)
         shift = np.rint(shift / (step * scales)).clip(-(2**30), 2**30).astype(np.int32)
-        inputs = levels, step, zero, stored, scales, stored_zero, *self._choose_scale(output), shift
+        inputs = levels, step, zero, stored, scales, np.int8(0), *self._choose_scale(output), shift
         return self.writer.add("QLinearConv", *inputs, **attributes)
 
     def _choose_scale(self, name: str) -> tuple[np.float32, np.uint8]:
@@ -209,13 +219,6 @@ class _ConvolutionRewriter:
             if name in self.only_bytes:
                 self.writer.add("DequantizeLinear", *self._as_bytes(name), output=name)
                 self.only_bytes.remove(name)
-
-
-def _store_levels(whole: Floats) -> tuple[npt.NDArray[Any], np.int8 | np.uint8]:
-    """Weights in the type that this CPU multiplies rightly, and their level of 0."""
-    if signed_weights_overflow():
-        return (whole + 128).astype(np.uint8), np.uint8(128)
-    return whole.astype(np.int8), np.int8(0)
 
 
 def _observe(graph: Graph, names: Iterable[str], batches: Sequence[Tensor], channel_axis: int) -> dict[str, _Seen]:

@@ -18,7 +18,7 @@ PILOT_PATCHES = 128
 CHECKED_PATCHES = 32  # of those, which also run in float32
 # The share of float32's time that a lower precision saves. With more patches than this to run again, it is a loss.
 SAVED_SHARE = 0.6
-SAVED_SHARE_WITHOUT_VNNI = 0.4
+SAVED_SHARE_WITHOUT_VNNI = 0.33
 MAX_UNSAFE = 0.75  # of the patches; past this the rounding is too large for a lead to vouch for any
 MIXED_TILES = 1024
 
