@@ -9,7 +9,7 @@ demo: .venv/installed
 	$(BIN)/fewpatch demo -o fewpatch-demo
 
 test: .venv/installed-dev lint
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -33,6 +33,7 @@ folds = 2
 init = "random"
 encoder = { backbone = "test_resnet", input_px = [16, 64] }
 [pretrain_changes]
+init = "random"
 encoder.backbone = "test_resnet"
 patch_size = 32
 loop = { epochs = 2, batch = 4 }

@@ -9,7 +9,7 @@ import pandas as pd
 
 from fewpatch.errors import InputError
 from fewpatch.model.model import MODEL_FORMAT
-from fewpatch.storage.files import write_bytes, write_csv
+from fewpatch.storage.files import csv_text, write_bytes
 from fewpatch.storage.outputs import output_file, remember_content, was_changed
 from fewpatch.training.finetune import ranks
 
@@ -38,26 +38,17 @@ def model_output(path: Path, *, encoder: bool, init: Path | None) -> Iterator[Pa
 
 def write_label_errors(errors: pd.DataFrame | None, model: Path) -> Path | None:
     """Write MODEL.doubtful.csv, if any labels are suspect."""
-    path = _name_companion(model, "doubtful", ".csv")
-    if errors is None or errors.empty:
-        path.unlink(missing_ok=True)
-        return None
-    write_csv(path, errors)
-    remember_content(path)
-    return path
+    content = None if errors is None or errors.empty else csv_text(errors).encode()
+    return _replace_companion(model, "doubtful", ".csv", content)
 
 
 def write_loss_curve(losses: pd.Series | None, model: Path) -> Path | None:
     """Write MODEL.loss.png, if training took steps."""
-    path = _name_companion(model, "loss", ".png")
     if losses is None:
-        path.unlink(missing_ok=True)
-        return None
+        return _replace_companion(model, "loss", ".png", None)
     from fewpatch.reports import plots
 
-    write_bytes(path, plots.plot_losses(losses).to_png())
-    remember_content(path)
-    return path
+    return _replace_companion(model, "loss", ".png", plots.plot_losses(losses).to_png())
 
 
 def describe_losses(losses: pd.Series, picture: Path | None) -> str:
@@ -65,8 +56,17 @@ def describe_losses(losses: pd.Series, picture: Path | None) -> str:
     return f"The loss went from {losses.iloc[0]:.3f} to {losses.iloc[-1]:.3f}. Its curve is in {picture}"
 
 
-def _name_companion(model: Path, kind: str, suffix: str) -> Path:
-    """An earlier file gives way only if nobody has changed it. Otherwise the new one gets a number."""
+def _replace_companion(model: Path, kind: str, suffix: str, content: bytes | None) -> Path | None:
+    """An earlier file gives way, or with no `content` goes, unless it was changed. The new one then gets a number.
+
+    A run that was stopped may have written this very content, and not yet recorded that it did.
+    """
     endings = itertools.chain([kind], (f"{kind}-{number}" for number in itertools.count(2)))
     paths = (model.with_name(f"{model.name}.{ending}{suffix}") for ending in endings)
-    return next(path for path in paths if not was_changed(path))
+    path = next(path for path in paths if not was_changed(path) or path.read_bytes() == content)
+    if content is None:
+        path.unlink(missing_ok=True)
+        return None
+    write_bytes(path, content)
+    remember_content(path)
+    return path
