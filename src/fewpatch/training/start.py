@@ -91,7 +91,6 @@ def prepare_start(recipe: Recipe, patches: PatchSet, size_px: int, seed: int) ->
     if source:
         check_has_features(source.encoder, False)
         settings = _keep_magnification(recipe.encoder, source, size_px, patches.mpp)
-        settings = _keep_magnification(recipe.encoder, source, size_px, patches.mpp)
         encoder = adapt_encoder(source.encoder, settings, size_px, patches.mpp)
     else:
         encoder = new_encoder(recipe.encoder, size_px, pretrained=recipe.init == "imagenet", mpp=patches.mpp)
