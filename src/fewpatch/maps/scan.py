@@ -1,6 +1,5 @@
 """Scanning one slide into its folder. This is the piece of work that is spread over devices and machines."""
 
-import operator
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,7 +25,6 @@ from fewpatch.slides.slide import Slide
 from fewpatch.slides.tissue import NoTissue
 from fewpatch.storage.files import atomic, write_csv, write_json
 from fewpatch.storage.outputs import output_folder, replacing
-from fewpatch.threads import map_in_threads
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,21 +129,10 @@ def write_results(
     folder: Path, found: Segmentation, areas: Areas, colours: Sequence[Colour], slide: Slide, notice: str | None
 ) -> None:
     """Write every file of a slide's folder but its record."""
-    tiles = overlays.tile_features(found.tiles, colours, slide.qupath_origin)
-    regions = overlays.region_features(found.map, colours, slide.qupath_origin)
-    writers = [
-        lambda: write_features(folder / scan_files.REGIONS, regions),
-        lambda: overlays.write_probability_map(folder / scan_files.PROBABILITY_MAP, found.map),
-        lambda: _write_pictures(folder, found, areas, colours, slide, notice),
-        lambda: write_csv(folder / scan_files.TILES, found.tiles.table()),
-        lambda: write_features(folder / scan_files.TILE_SHAPES, tiles),
-    ]
-    list(map_in_threads(operator.call, writers))
-
-
-def _write_pictures(
-    folder: Path, found: Segmentation, areas: Areas, colours: Sequence[Colour], slide: Slide, notice: str | None
-) -> None:
+    write_csv(folder / scan_files.TILES, found.tiles.table())
+    write_features(folder / scan_files.TILE_SHAPES, overlays.tile_features(found.tiles, colours, slide.qupath_origin))
+    write_features(folder / scan_files.REGIONS, overlays.region_features(found.map, colours, slide.qupath_origin))
+    overlays.write_probability_map(folder / scan_files.PROBABILITY_MAP, found.map)
     thumbnail = picture.make_thumbnail(slide, found.map.grid)
     with atomic(folder / scan_files.THUMBNAIL) as partial:
         thumbnail.save(partial, "JPEG", quality=85)
