@@ -11,7 +11,7 @@ from fewpatch.inference.predictions import Floats32, Predictions
 from fewpatch.inference.quantise import signed_weights_overflow
 from fewpatch.inference.runtime import Runtime
 from fewpatch.model.model import Model
-from fewpatch.model.token_head import add_context
+from fewpatch.model.token_head import add_context_to_each
 from fewpatch.patches.patchset import Mask, Rows, split_rows
 
 PILOT_PATCHES = 128
@@ -104,6 +104,6 @@ class _Check:
     def _mix_tokens(self, rows: Rows) -> Floats32:
         """These tiles' logits as a map would have them, (tiles, tokens, classes), but for context from other tiles."""
         assert self.found.tokens is not None
-        tokens = self.found.tokens[rows].astype(np.float32).transpose(1, 2, 0, 3)
-        mixed = add_context(tokens.reshape(*tokens.shape[:2], -1), self.model.size_px * (self.model.mpp or 0))
-        return mixed.reshape(-1, *tokens.shape[2:]).swapaxes(0, 1)
+        tile_um = self.model.size_px * (self.model.mpp or 0)
+        mixed = add_context_to_each(self.found.tokens[rows].astype(np.float32), tile_um)
+        return mixed.reshape(len(rows), -1, mixed.shape[-1])

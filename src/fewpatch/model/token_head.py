@@ -48,6 +48,13 @@ def add_context(tokens: npt.NDArray[np.float32], tile_um: float) -> npt.NDArray[
     return mix_with_neighbours(tokens, np.ones((side, side), bool), CONTEXT_SQUARES / choose_split(tile_um / side))
 
 
+def add_context_to_each(tiles: npt.NDArray[np.float32], tile_um: float) -> npt.NDArray[np.float32]:
+    """`add_context` for many tiles at once: (tiles, side, side, channels)."""
+    count, side, _, channels = tiles.shape
+    mixed = add_context(tiles.transpose(1, 2, 0, 3).reshape(side, side, -1), tile_um)
+    return mixed.reshape(side, side, count, channels).transpose(2, 0, 1, 3)
+
+
 def _smooth_known(values: npt.NDArray[np.float32], known: Mask, sigma: float) -> npt.NDArray[np.float32]:
     from scipy.ndimage import gaussian_filter
 

@@ -17,7 +17,7 @@ from fewpatch.evaluation.intervals import Floats
 from fewpatch.inference.predictions import Predictions
 from fewpatch.inference.projection import Embeddings
 from fewpatch.maps.segment import CONTEXT_MARGIN, Layout, lay_squares, lay_tiles
-from fewpatch.model.token_head import add_context
+from fewpatch.model.token_head import add_context_to_each
 from fewpatch.patches.patchset import UNLABELLED, Rows
 from fewpatch.slides.readers.pyramid import Box
 from fewpatch.slides.tiling import Ints
@@ -153,9 +153,8 @@ class FineMaps:
         sample, logits, pending = self._read_logits("areas", slide, _sample_tiles(whole, self.most_tiles), head)
         if logits is None or pending:
             return None, pending
-        count, side, _, classes = logits.shape
-        mixed = add_context(logits.transpose(1, 2, 0, 3).reshape(side, side, -1), sample.side * sample.tokens.step_um)
-        calls = mixed.reshape(side, side, count, classes).argmax(3).transpose(2, 0, 1)
+        _, side, _, classes = logits.shape
+        calls = add_context_to_each(logits, sample.side * sample.tokens.step_um).argmax(3)
         split, tissue = sample.side // side, np.stack([sample.on_tissue[window] for window in sample.list_windows()])
         counts = np.bincount(calls.repeat(split, 1).repeat(split, 2)[tissue], minlength=classes)
         return counts / max(counts.sum(), 1) * np.count_nonzero(whole.on_tissue) * whole.tokens.step_um**2 / 1e6, 0
