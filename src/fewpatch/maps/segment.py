@@ -62,8 +62,7 @@ class Layout:
 
     def list_windows(self) -> list[Window]:
         """The tokens that each tile covers."""
-        corners = zip(*_find_corners(self.tokens, self.x, self.y), strict=True)
-        return [np.s_[row : row + self.side, column : column + self.side] for row, column in corners]
+        return _list_windows(self.tokens, self.side, self.x, self.y)
 
     def join(self, found: Predictions, window: Window) -> npt.NDArray[np.uint8]:
         """A window of a TissueMap's levels, from the predictions for each tile."""
@@ -89,8 +88,7 @@ def lay_tiles(slide: Slide, grid: Grid, tokens: TokenGrid, tissue: Tissue, wante
     x, y = slide.stored.corners.T if slide.stored else grid.positions(*np.nonzero(tissue.tiles(grid)))
     if wanted is not None:
         on_tissue &= wanted
-        corners = zip(*_find_corners(tokens, x, y), strict=True)
-        touching = [wanted[row : row + side, column : column + side].any() for row, column in corners]
+        touching = [wanted[window].any() for window in _list_windows(tokens, side, x, y)]
         x, y = x[touching], y[touching]
     extra_x, extra_y = (x[:0], y[:0]) if slide.stored else _place_extra_tiles(tokens, side, on_tissue, x, y)
     is_extra = np.arange(len(x) + len(extra_x)) >= len(x)
@@ -131,6 +129,11 @@ def _find_tissue_and_set_up(model: Model, slide: Slide, settings: ScanSettings, 
         return tissue.result()
 
 
+def _list_windows(tokens: TokenGrid, side: int, x: Ints, y: Ints) -> list[Window]:
+    corners = zip(*_find_corners(tokens, x, y), strict=True)
+    return [np.s_[row : row + side, column : column + side] for row, column in corners]
+
+
 def _find_corners(tokens: TokenGrid, x: Ints, y: Ints) -> tuple[Ints, Ints]:
     """The row and column of the token nearest to each tile's corner."""
     return np.rint(y / tokens.step).astype(np.int64), np.rint(x / tokens.step).astype(np.int64)
@@ -139,8 +142,8 @@ def _find_corners(tokens: TokenGrid, x: Ints, y: Ints) -> tuple[Ints, Ints]:
 def _place_extra_tiles(tokens: TokenGrid, side: int, on_tissue: Mask, x: Ints, y: Ints) -> tuple[Ints, Ints]:
     """Tiles for the tissue that those at `x` and `y` leave: specks, and the strips at the slide's edges."""
     left = on_tissue.copy()
-    for row, column in zip(*_find_corners(tokens, x, y), strict=True):
-        left[row : row + side, column : column + side] = False
+    for window in _list_windows(tokens, side, x, y):
+        left[window] = False
     corners = np.unique(np.argwhere(left) // side, axis=0) * side
     rows, columns = np.unique(np.minimum(corners, np.subtract(tokens.shape, side)), axis=0).T
     # The last tokens may be slivers. At least half of what they see must be slide, or they would be taken for glass.

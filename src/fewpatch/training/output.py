@@ -9,7 +9,7 @@ import pandas as pd
 
 from fewpatch.errors import InputError
 from fewpatch.model.model import MODEL_FORMAT
-from fewpatch.storage.files import csv_text, repair_name, write_bytes
+from fewpatch.storage.files import csv_text, write_bytes
 from fewpatch.storage.outputs import output_file, remember_content, was_changed
 from fewpatch.training.finetune import ranks
 
@@ -38,7 +38,7 @@ def model_output(path: Path, *, encoder: bool, init: Path | None) -> Iterator[Pa
 
 def write_label_errors(errors: pd.DataFrame | None, model: Path) -> Path | None:
     """Write MODEL.doubtful.csv, if any labels are suspect."""
-    content = None if errors is None or errors.empty else repair_name(csv_text(errors)).encode()
+    content = None if errors is None or errors.empty else csv_text(errors).encode()
     return _replace_companion(model, "doubtful", ".csv", content)
 
 

@@ -66,7 +66,7 @@ def keep_areas(geometry: Geometry) -> Geometry:
         return geometry
     parts = shapely.get_parts(shapely.get_parts(geometry))
     parts = parts[shapely.area(parts) > 0]
-    return parts[0] if len(parts) == 1 else shapely.MultiPolygon(list(parts))
+    return parts[0] if len(parts) == 1 else shapely.multipolygons(parts)
 
 
 def is_nested(inner: Geometry, outer: Geometry) -> bool:
