@@ -85,7 +85,7 @@ with open("tia-out/tiles.txt", "w", encoding="utf-8") as file:
 def prepare(source: Path, mpp: float, tissue_mm2: float, models: list[str], folder: Path) -> None:
     """Write the models, the ResNet's WSInfer package and the slide."""
     size_px = round(fewpatch.load(source, mpp=mpp).size_px * mpp / MPP)
-    patches, rng = fewpatch.load(source, mpp=mpp, size_px=size_px, at_mpp=MPP), np.random.default_rng(2)
+    patches, rng = fewpatch.load(source, mpp=mpp, size_px=size_px, at_mpp=MPP), np.random.default_rng(3)
     patches = patches.take(np.sort(rng.permutation(len(patches))[:MOST_PATCHES]))
     pixels = patches.read(np.arange(len(patches)))
     has_tissue = np.array([patch[::4, ::4].std((0, 1)).max() >= BLANK_SPREAD for patch in pixels])

@@ -47,6 +47,7 @@ class Loop(Settings):
     frozen_share: Annotated[float, Field(ge=0, le=1)] = 0  # of the backbone's weight tensors, from its input
     balance: bool = False
     keep_best_epoch: bool = False
+    shrink_to: PositiveFloat | None = None  # the root mean square of convolutions' weights at the end
     embedding: PositiveInt = 64
     own_proxy_in_denominator: bool = True
     perturbation_weight: NonNegativeFloat = 1

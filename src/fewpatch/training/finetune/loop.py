@@ -22,6 +22,7 @@ from fewpatch.storage.formats import digest_arrays
 from fewpatch.training.finetune import ranks
 from fewpatch.training.finetune.batches import BatchSource
 from fewpatch.training.finetune.checkpoint import Checkpoint, State
+from fewpatch.training.finetune.shrink import shrink_weights
 from fewpatch.training.finetune.step import Network, Step
 from fewpatch.training.recipe import Augmentation, Loop
 
@@ -114,6 +115,8 @@ def optimise(
     network.cpu().eval()
     if run.best:
         network.load_state_dict(run.best)
+    if loop.shrink_to:
+        shrink_weights(network.encoder, loop.shrink_to)
     return TrainingLog(steps, run.losses)
 
 
