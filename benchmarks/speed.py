@@ -45,7 +45,7 @@ gc.freeze = lambda freeze=gc.freeze: (freeze(), marks.append(time.perf_counter()
 try:
     fewpatch.cli.main(sys.argv[1:])
 finally:
-    json.dump(time.perf_counter() - marks[0], open("seconds.json", "w"))
+    json.dump(time.perf_counter() - marks[0], open("seconds.txt", "w"))
 """
 
 
@@ -98,7 +98,7 @@ class Bench:
         except SystemExit:  # the other rows are still worth having
             print(f"{name} FAILED: {(self.folder / f'{name}.log').read_text(encoding='utf-8')}", flush=True)
             return
-        inside = json.loads((self.folder / "seconds.json").read_bytes())
+        inside = json.loads((self.folder / "seconds.txt").read_bytes())
         self.rows.append(
             {
                 "feature": name,
