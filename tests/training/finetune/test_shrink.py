@@ -1,6 +1,7 @@
 import pytest
 import tiny
 import torch
+from timm.layers import convert_sync_batchnorm
 from torch import nn
 
 from fewpatch.commands.load import load
@@ -34,7 +35,10 @@ def shrink_unchanged(encoder, size):
     return measure_sizes(encoder)
 
 
-def test_weights_shrink_and_features_stay(encoder):
+@pytest.mark.parametrize("on_several_gpus", [False, True])
+def test_weights_shrink_and_features_stay(encoder, on_several_gpus):
+    if on_several_gpus:
+        convert_sync_batchnorm(encoder).eval()
     assert min(measure_sizes(encoder)) > 0.02
     assert shrink_unchanged(encoder, 0.01) == pytest.approx([0.01] * 15, rel=1e-3)
 

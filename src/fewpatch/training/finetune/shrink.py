@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from fewpatch.model.encoder import Encoder
 
+Norm = nn.BatchNorm2d | nn.SyncBatchNorm  # training on several GPUs leaves the second
+
 MAX_CHANGE = 1e-3  # in the features, as a share of their length
 
 
@@ -34,15 +36,15 @@ def shrink_weights(encoder: Encoder, root_mean_square: float) -> None:
                 tensor.copy_(old)
 
 
-def _find_pairs(encoder: Encoder, images: Tensor) -> list[tuple[nn.Conv2d, nn.BatchNorm2d]]:
+def _find_pairs(encoder: Encoder, images: Tensor) -> list[tuple[nn.Conv2d, Norm]]:
     """Each convolution whose output a batch norm takes, with that norm."""
     makers: dict[Tensor, nn.Conv2d] = {}
-    taken: dict[nn.BatchNorm2d, Tensor] = {}
+    taken: dict[Norm, Tensor] = {}
     with ExitStack() as hooks:
         for layer in encoder.modules():
             if isinstance(layer, nn.Conv2d):
                 hooks.enter_context(layer.register_forward_hook(lambda one, _, output: makers.update({output: one})))
-            elif isinstance(layer, nn.BatchNorm2d):
+            elif isinstance(layer, Norm):
                 hooks.enter_context(layer.register_forward_pre_hook(lambda one, inputs: taken.update({one: inputs[0]})))
         encoder(images)
     return [(makers[tensor], norm) for norm, tensor in taken.items() if tensor in makers]
